@@ -1,0 +1,21 @@
+"""Printing a command's result."""
+
+from __future__ import annotations
+
+import argparse
+import json
+import sys
+
+from rlprof_tracking.report.text import printable
+
+
+def add_json_flag(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--json", action="store_true", help="print the result as JSON")
+
+
+def print_json(result: object) -> None:
+    print(json.dumps(result, indent=2, allow_nan=False))
+
+
+def warn(message: str) -> None:
+    print("rlprof: warning:", printable(message), file=sys.stderr)

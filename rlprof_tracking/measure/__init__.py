@@ -1,0 +1,1 @@
+"""Taking measurements: spans, patches, env layers, workers, CPU, GPU and ranks."""

@@ -1,0 +1,1 @@
+"""What a run stores: windows, metadata, metric keys and the run folder."""

@@ -1,0 +1,60 @@
+"""What is known about a run besides its windows: the content of `run.json`."""
+
+from __future__ import annotations
+
+from dataclasses import asdict, dataclass, field
+from typing import Any
+
+FORMAT_VERSION = 1
+STATUSES = ("running", "finished", "stopped", "interrupted", "failed")
+
+
+@dataclass
+class RunMeta:
+    """Filled in while the run goes on. A writer replaces a field whole, since another thread may be reading it."""
+
+    name: str = ""
+    status: str = "running"
+    started_unix_ms: int = 0
+    framework: str = "loop"  #: "sb3", "lightning" or "loop"
+    device: str = "cpu"
+    cores: float = 1.0  #: usable, by affinity and cgroup quota
+    world_size: int = 1
+    gpus: list[dict[str, Any]] = field(default_factory=list)  #: index, name, uuid
+    #: `n_envs`, `kind` ("single", "serial", "subprocess" or "native"), `layers` (outermost first),
+    #: `vector_layer`, `base_layers` and `observation_bytes`; empty without an env
+    env: dict[str, Any] = field(default_factory=dict)
+    settings: dict[str, Any] = field(default_factory=dict)  #: algorithm, seed, env_id, hyperparameters
+    versions: dict[str, str] = field(default_factory=dict)
+    slurm: dict[str, str] = field(default_factory=dict)
+    tags: dict[str, str] = field(default_factory=dict)
+    budget: dict[str, float] = field(default_factory=dict)
+    notes: list[str] = field(default_factory=list)  #: what could not be measured, and why
+    trackers: dict[str, dict[str, Any]] = field(default_factory=dict)  #: where each tracker's copy of the run is
+
+    @property
+    def on_gpu(self) -> bool:
+        return self.device != "cpu"
+
+    def to_json(self) -> dict[str, Any]:
+        return {"format_version": FORMAT_VERSION, **asdict(self)}
+
+    @classmethod
+    def from_json(cls, data: object) -> RunMeta:
+        """The inverse of `to_json`. Raises `ValueError` for anything else."""
+        if not isinstance(data, dict) or not isinstance(data.get("format_version"), int):
+            raise ValueError("it has no format_version")
+        if data["format_version"] > FORMAT_VERSION:
+            raise ValueError(
+                f"it has format {data['format_version']} and this release reads up to format {FORMAT_VERSION}; "
+                "upgrade rlprof_tracking"
+            )
+        meta = cls()
+        for name, default in vars(meta).copy().items():
+            value = data.get(name, default)
+            if not isinstance(value, (int, float) if isinstance(default, float) else type(default)):
+                raise ValueError(f"{name} has a wrong value")
+            setattr(meta, name, value)
+        if meta.status not in STATUSES:
+            raise ValueError(f"its status is {meta.status!r}")
+        return meta

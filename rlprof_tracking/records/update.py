@@ -1,0 +1,32 @@
+"""What trackers are told."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+
+@dataclass(frozen=True)
+class RunInfo:
+    """The run that a tracker is about to receive."""
+
+    name: str
+    run_dir: Path
+    params: Mapping[str, Any] = field(default_factory=dict)  #: keys are complete, such as "rlprof/seed"
+    tags: Mapping[str, str] = field(default_factory=dict)
+    #: By tracker name, the `location` that it had for this run before, if the run is resumed or pushed.
+    locations: Mapping[str, Mapping[str, Any]] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class Update:
+    """One window's figures, under their complete keys."""
+
+    index: int  #: counts the run's updates from 0
+    step: int
+    unix_ms: int
+    metrics: Mapping[str, float] = field(default_factory=dict)
+    texts: Mapping[str, str] = field(default_factory=dict)
+    alerts: tuple[Mapping[str, Any], ...] = ()
