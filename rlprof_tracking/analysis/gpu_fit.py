@@ -26,7 +26,8 @@ LOOKBACK_S = 2.0
 
 # NVML averages over a period of 1/6 s to 1 s that it does not disclose. A reading may be fresh, or held since the
 # last period ended. Each model is (period in s, the ages that a reading may have, in periods).
-_MODELS = [(period, ages) for period in (1 / 6, 0.2, 0.3, 0.5, 1.0) for ages in ((0.0,), (0.1, 0.3, 0.5, 0.7, 0.9))]
+_PERIODS_S = (1 / 6, 0.2, 0.25, 1 / 3, 0.4, 0.5, 0.6, 0.72, 0.85, 1.0)
+_MODELS = [(period, ages) for period in _PERIODS_S for ages in ((0.0,), (0.1, 0.3, 0.5, 0.7, 0.9))]
 # Phases whose mix varies by less than about this much are pulled to the mean, and the pull counts as error. A longer
 # run does not lift this: on real hardware such small variations come from host jitter, which says nothing true.
 _SHRINK = 0.02
@@ -62,7 +63,9 @@ class ReadingSums:
             return {}
         rows = [np.vstack([util_pct, _shares(times_s, cumulative_s, read_s, *model)]) for model in _MODELS]
         self._products += np.array([row @ row.T for row in rows])
-        best = int(np.argmin([_residual(products) for products in self._products]))
+        residuals = np.array([_residual(products) for products in self._products])
+        # Of the models that fit about equally well, take the slowest: it claims least.
+        best = int(np.flatnonzero(residuals <= 1.05 * max(residuals.min(), 0) + 1)[-1])
         period, ages = _MODELS[best]
         # Readings closer together than the stretch that they cover are not independent.
         weight = min(1.0, float(np.diff(read_s).mean()) / (period * (1 + ages[-1])))

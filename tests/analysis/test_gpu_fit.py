@@ -45,7 +45,7 @@ def simulate(loop, period, held, seed, seconds=60):
 
 
 @pytest.mark.parametrize("held", [False, True])
-@pytest.mark.parametrize("period", [1 / 6, 0.25, 0.7, 1.0])
+@pytest.mark.parametrize("period", [1 / 6, 0.22, 0.45, 0.78, 1.0])
 @pytest.mark.parametrize("loop", LOOPS)
 def test_no_figure_lies_outside_its_stated_error(loop, period, held):
     for seed in range(3):
