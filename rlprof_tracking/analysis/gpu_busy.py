@@ -1,0 +1,90 @@
+"""Exact busy time of one device, from the start and end of each operation that ran on it."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+
+Ints = NDArray[np.int64]
+
+
+@dataclass(frozen=True)
+class PhaseBusy:
+    wall_ns: int
+    during_ns: int  #: time within the phase when at least one operation ran
+    launched_ns: int  #: the union of the operations whose launch began in the phase, whenever they ran
+
+
+def union_ns(start_ns: Ints, end_ns: Ints) -> int:
+    """The time that at least one of the intervals covers. They may come in any order."""
+    starts, ends = _merged(start_ns, end_ns)
+    return int((ends - starts).sum())
+
+
+def busy_by_phase(
+    op_start_ns: Ints,
+    op_end_ns: Ints,
+    launch_ns: Ints,
+    phase_start_ns: Ints,
+    phase_end_ns: Ints,
+    phase_names: Sequence[str],
+) -> dict[str, PhaseBusy]:
+    """Each phase's wall time and busy time, in the order first seen.
+
+    Args:
+        op_start_ns, op_end_ns: The operations of one device, in any order.
+        launch_ns: When each one's launch call began, or -1 where it has none.
+        phase_start_ns, phase_end_ns: Sorted intervals that do not overlap. Each includes its start and not its end.
+        phase_names: The phase of each interval.
+    """
+    code_by_name = {name: code for code, name in enumerate(dict.fromkeys(phase_names))}
+    if not code_by_name:
+        return {}
+    codes = np.fromiter(map(code_by_name.__getitem__, phase_names), np.int64, len(phase_names))
+    starts, ends = _merged(op_start_ns, op_end_ns)
+    during = _busy_before(phase_end_ns, starts, ends) - _busy_before(phase_start_ns, starts, ends)
+
+    interval = np.searchsorted(phase_start_ns, launch_ns, side="right") - 1
+    claimed = (launch_ns != -1) & (interval >= 0) & (launch_ns < phase_end_ns[interval])
+    columns = (
+        _sum_by(codes, phase_end_ns - phase_start_ns, len(code_by_name)),
+        _sum_by(codes, during, len(code_by_name)),
+        _union_by(codes[interval[claimed]], op_start_ns[claimed], op_end_ns[claimed], len(code_by_name)),
+    )
+    return {name: PhaseBusy(*(int(column[code]) for column in columns)) for name, code in code_by_name.items()}
+
+
+def _merged(start_ns: Ints, end_ns: Ints) -> tuple[Ints, Ints]:
+    """The same time as sorted intervals that do not overlap."""
+    if not len(start_ns):
+        return start_ns, end_ns
+    order = np.argsort(start_ns, kind="stable")
+    starts, reach = start_ns[order], np.maximum.accumulate(np.maximum(end_ns, start_ns)[order])
+    gap = starts[1:] > reach[:-1]
+    return starts[np.r_[True, gap]], reach[np.r_[gap, True]]
+
+
+def _busy_before(times_ns: Ints, starts: Ints, ends: Ints) -> Ints:
+    if not len(starts):
+        return np.zeros_like(times_ns)
+    begun = np.searchsorted(starts, times_ns, side="right")
+    still_to_run = np.where(begun > 0, np.maximum(ends[begun - 1] - times_ns, 0), 0)
+    return np.asarray(np.r_[0, np.cumsum(ends - starts)][begun] - still_to_run)
+
+
+def _union_by(codes: Ints, start_ns: Ints, end_ns: Ints, count: int) -> Ints:
+    times = np.r_[start_ns, np.maximum(end_ns, start_ns)]
+    owners = np.r_[codes, codes]
+    order = np.lexsort((times, owners))
+    # Every operation that starts also ends, so the depth is back at 0 between one phase's edges and the next's.
+    running = np.cumsum(np.repeat([1, -1], len(codes))[order])[:-1] > 0
+    return _sum_by(owners[order][:-1][running], np.diff(times[order])[running], count)
+
+
+def _sum_by(codes: Ints, values: Ints, count: int) -> Ints:
+    sums = np.zeros(count, np.int64)
+    np.add.at(sums, codes, values)  # `bincount` would add in floats
+    return sums
