@@ -12,7 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from rlprof_tracking.analysis.arrays import Floats, rounded
-from rlprof_tracking.analysis.gpu_fit import LOOKBACK_S, MAX_ERROR_PCT, ReadingSums, fit_phases, with_joint
+from rlprof_tracking.analysis.gpu_fit import LOOKBACK_S, MAX_ERROR_PCT, PhaseUtil, ReadingSums, fit_phases, with_joint
 from rlprof_tracking.analysis.phases import percent
 from rlprof_tracking.analysis.saved import overall_figures, phase_codes, phase_figures
 
@@ -26,6 +26,9 @@ _LEAST_ERROR_PCT = 1.5
 _BREAK_STEPS, _BREAK_MS = 10, 10_000.0
 # The fit gains nothing from more readings, phases or detail than this.
 _FIT_CHUNKS, _CHUNK_READINGS, _FIT_PHASES, _GRID_MS, _CLOSEST_MS = 60, 200, 24, 5.0, 80.0
+# A loop repeats, so readings that are out of step with it can fit well and wrongly. That happens when the two clocks
+# differ, or when polling keeps pace with the counter and every reading has the same age. These shifts look for it.
+_SHIFTS_MS = (-600.0, -300.0, 300.0)
 _REST = "rest"  # in the fit, where phases go by number: short gaps and the smallest phases
 
 
@@ -126,10 +129,14 @@ def _estimate(
     largest = np.argsort(-timeline.time_ms, kind="stable")[:_FIT_PHASES].tolist()
     times = {str(code): float(timeline.time_ms[code]) for code in largest}
     times[_REST] = max(0.0, float(timeline.time_ms.sum()) - sum(times.values())) + stray_ms
-    fit = fit_phases(_sums(timeline, largest, time_ms, util_pct), times, average)
+    fit, *rivals = (
+        fit_phases(_sums(timeline, largest, time_ms + shift, util_pct), times, average) for shift in (0, *_SHIFTS_MS)
+    )
     for code in largest:
         name, key = timeline.names[code], str(code)
-        if key in fit.util_pct and (name not in found or fit.error_pct[key] < found[name][1]):
+        if key not in fit.util_pct or any(_refutes(rival, fit, key) for rival in rivals):
+            continue
+        if name not in found or fit.error_pct[key] < found[name][1]:
             found[name] = (fit.util_pct[key], fit.error_pct[key])
 
     by_name = dict(zip(timeline.names, timeline.time_ms.tolist(), strict=True))
@@ -139,6 +146,12 @@ def _estimate(
     rest_ms = sum(time for name, time in by_name.items() if name not in found)
     # The counter also lags: what ran in the log's last moments is in no reading.
     return found, (rest.joint_util_pct, rest.joint_error_pct + percent(stray_ms + _LONGEST_PERIOD_MS, rest_ms))
+
+
+def _refutes(rival: PhaseUtil, fit: PhaseUtil, phase: str) -> bool:
+    """Whether the rival is at least as sure of a figure that lies outside the fit's error."""
+    error = fit.error_pct[phase]
+    return rival.error_pct.get(phase, math.inf) <= error < abs(rival.util_pct[phase] - fit.util_pct[phase])
 
 
 def _read_directly(timeline: _Timeline, time_ms: Floats, util_pct: Floats, step_ms: float) -> Estimates:

@@ -28,7 +28,7 @@ def parse_json(text: str, **hooks: Any) -> Any:
         raise ValueError(f"line {error.lineno}, column {error.colno}: {why}") from None
     except RecursionError:
         raise ValueError("the JSON is nested too deeply") from None
-    except ArithmeticError:
+    except (ArithmeticError, ValueError):  # the limits of `Decimal` and of `int`
         raise ValueError("the JSON holds a number that is too large") from None
 
 

@@ -6,6 +6,7 @@ import codecs
 import gzip
 import io
 import os
+import re
 import zlib
 from pathlib import Path
 
@@ -34,6 +35,8 @@ def read_text(path: Path, notes: list[str]) -> str:
     text = _decode(_read_bytes(path), notes)
     # Joined files have marks in the middle. A crash leaves NULs at the end, and DOS tools a Ctrl-Z.
     text = text.replace("\ufeff", "").rstrip("\0\x1a").replace("\r\n", "\n").replace("\r", "\n")
+    if text.startswith("```"):  # pasted from a chat or an issue; the lines keep their numbers
+        text = re.sub(r"(?m)^```.*", "", text)
     if not text or text.isspace():
         raise ValueError("the file is empty")
     if "\0" in text:

@@ -5,22 +5,24 @@ from __future__ import annotations
 import csv
 import re
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from itertools import islice
 
-from rlprof_tracking.importers.columns import KINDS, MS_PER_UNIT, Column, Header, parse_header, roles_of
+from rlprof_tracking.importers.columns import MS_PER_UNIT, Column, Header, parse_header, roles_of
 
 MAX_LINES = 5_000_000
 MAX_LINE_LENGTH = 100_000
 
 # dmon repeats its header only every few dozen rows, so in an excerpt it can come late.
 _HEADER_SEARCH_LINES = 500
+_LINES_IN_A_CELL = 20
 _SEPARATORS = (";", "\t", "|", ",", " ")  # " " stands for any white space
 _HEADER_HINT = re.compile(r"util|sm|start|cumulative|[^\x00-\x7f]", re.IGNORECASE)
 _NUMBER = re.compile(r"[-+]?\d[\d.,]{0,30} ?[%a-zA-Z]{0,3}")
 _DATE = re.compile(r"\d{4}[-/]\d\d[-/]\d\d[ T]\d\d:")
-_UNITS = {"", "%", "pct", "percent", "w", "c", "mib", "mb", "mhz", "idx", *MS_PER_UNIT}
+_UNITS = {"", "-", "%", "pct", "percent", "w", "c", "mib", "mb", "mhz", "idx", "utc", "date", "time", *MS_PER_UNIT}
+_SPREADSHEET_ERROR = re.compile(r"#N/A|#[A-Z/0]+[!?]|#{3,}")
 _TOTALS = {"total", "totals", "sum", "average", "mean"}
 
 
@@ -124,7 +126,7 @@ def _guess_header(head: list[tuple[int, str]], notes: list[str]) -> tuple[str, H
     separator, rows = _data_rows(head)
     for number, line in head[:20]:
         cells = _titles(line, separator)
-        if len(cells) > 1 and not any(map(_NUMBER.fullmatch, cells)) and roles_of(cells):
+        if not any(map(_NUMBER.fullmatch, cells)) and roles_of(cells) and rows and len(cells) == len(rows[0][1]):
             raise ValueError(
                 f"line {number}: the header needs utilization.gpu or sm; start_ms and end_ms; or wrapper and "
                 "cumulative_ms; --columns can give it those names"
@@ -172,7 +174,7 @@ def _fill(table: Table, lines: list[str], header: Header, header_line: int, name
     last = next(number for number in range(len(lines), 0, -1) if lines[number - 1].strip(' \t,;|"') or number == 1)
     damaged: list[tuple[int, int]] = []
     targets = _targets(table, header, header_line)
-    for number, line in enumerate(lines, 1):
+    for number, line in _records(lines, table.separator, header.width):
         cells = _trimmed(_split(line, table.separator), header.width)
         if not any(cells):
             continue
@@ -201,13 +203,35 @@ def _fill(table: Table, lines: list[str], header: Header, header_line: int, name
         for target, position in targets:
             target.append(cells[position])
     if damaged:
-        what = f"line {damaged[0][0]} has {damaged[0][1]} columns, not {header.width}"
+        what = f"line {damaged[0][0]} should have {header.width} columns and has {damaged[0][1]}"
         # nvidia-smi prints its own errors between the rows, and a log that was restarted has a broken row.
         if table.kind != "readings" or len(damaged) > len(table.lines) / 2:
-            raise ValueError(f"{what}; a value that holds the separator needs quotes")
+            hint = "; a value that holds the separator needs quotes" if damaged[0][1] > header.width else ""
+            raise ValueError(what + hint)
         notes.append(f"{what}; lines like it were left out ({len(damaged):,} in all)")
     if not table.lines:
         raise ValueError("the table has no rows of data")
+    if table.kind == "readings" and table.lines[-1] == len(lines) and header.number_position == header.width - 1:
+        utils = table.cells["util"][-2:]
+        if utils[-1].isdecimal() and len(utils[-1]) < len(utils[0]):
+            notes.append(
+                f"line {len(lines)} has no line end, so its reading of {utils[-1]} may be cut short; it was kept"
+            )
+
+
+def _records(lines: list[str], separator: str, width: int) -> Iterator[tuple[int, str]]:
+    """Numbered lines, joined where a quoted cell holds line breaks. A stray quote swallows nothing."""
+    resume = 0
+    for at, line in enumerate(lines):
+        if at < resume:
+            continue
+        if line.count('"') % 2:
+            following = range(at + 1, min(at + _LINES_IN_A_CELL, len(lines)))
+            end = next((end for end in following if lines[end].count('"') % 2), at) + 1
+            joined = " ".join(lines[at:end])
+            if len(_split(joined, separator)) == width:
+                line, resume = joined, end
+        yield at + 1, line
 
 
 def _targets(table: Table, header: Header, number: int) -> list[tuple[list[str], int]]:
@@ -224,7 +248,7 @@ def _is_remark(cells: list[str], header: Header) -> bool:
     """Whether this is a comment or a row of units."""
     name = header.columns.get("phase") or header.columns.get("wrapper")
     if cells[0].startswith("#") and not (name and name.position == 0 and len(cells) == header.width):
-        return cells[0].upper() != "#N/A"
+        return not _SPREADSHEET_ERROR.fullmatch(cells[0])
     return all(cell.strip("[]()").lower() in _UNITS for cell in cells)
 
 
@@ -243,10 +267,15 @@ def _why_not_data(table: Table, cells: list[str], header: Header, unfinished: bo
         return "is a total"
     if len(cells) < header.width:
         return "is cut off" if unfinished or table.kind == "readings" else ""
-    role = KINDS[table.kind][-1]
-    if unfinished and len(cells) == header.width and header.number_position == header.width - 1:
-        cell, before = cells[-1], table.cells[role][-1]
-        lost_unit = before.endswith("%") and cell.isdecimal()
-        if not cell or lost_unit or "N/A".startswith(cell) != (cell == "N/A") or (cell[0] == "[") != (cell[-1] == "]"):
-            return "is cut off"
-    return ""
+    if not unfinished or len(cells) > header.width or table.kind != "readings":
+        return ""
+    role = next((role for role in table.cells if header.columns[role].position == header.width - 1), "")
+    return "is cut off" if role and _is_stump(role, cells[-1], table.cells[role][-1]) else ""
+
+
+def _is_stump(role: str, cell: str, above: str) -> bool:
+    """Whether a log's very last cell is only the beginning of a value, judging by the cell above it."""
+    if role in ("time", "id"):
+        return len(cell) < len(above)
+    lost_unit = above.endswith("%") and cell.isdecimal()
+    return lost_unit or cell in ("", "N", "N/") or (cell[0] == "[" and cell[-1] != "]")

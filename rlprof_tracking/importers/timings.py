@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import unicodedata
 from dataclasses import dataclass
 
 import numpy as np
@@ -74,12 +75,13 @@ def read_wrapper_times(table: Table, notes: list[str]) -> WrapperTimes:
 
 
 def _names(table: Table, role: str, notes: list[str]) -> list[str]:
-    names = table.cells[role]
+    composed = {name: unicodedata.normalize("NFC", name) for name in set(table.cells[role])}
+    names = [composed[name] for name in table.cells[role]]
     if "" in names:
         raise table.error(role, names.index(""), "is empty")
     spellings: dict[str, str] = {}
     for name in dict.fromkeys(names):
-        first = spellings.setdefault(name.casefold().rstrip("."), name)
+        first = spellings.setdefault(unicodedata.normalize("NFKC", name).casefold().rstrip("."), name)
         if first != name:
             notes.append(f"line {table.lines[names.index(name)]}: {name!r:.50} was counted apart from {first!r:.50}")
             break

@@ -84,14 +84,12 @@ class _Events:
         category = event.get("cat")
         if event["ph"] != "X" or not isinstance(category, str):
             return None
-        category = category.lower()
+        category = category.strip().lower()
         args = event["args"] if isinstance(event.get("args"), dict) else {}
-        correlation = args["correlation"] if isinstance(args.get("correlation"), int) else None
+        correlation = _identifier(args.get("correlation"))
         if category in _OPERATIONS:
-            device = args.get("device", event.get("pid"))
-            if isinstance(device, str) and re.fullmatch(r"\d{1,9}", device):
-                device = int(device)
-            if type(device) is not int:
+            device = _identifier(args.get("device", event.get("pid")))
+            if device is None:
                 raise self._error(event, "does not say which GPU it ran on")
             self.operations.setdefault(device, []).append((*self._span(event), correlation))
         elif category in _LAUNCHES and correlation is not None:
@@ -118,6 +116,14 @@ class _Events:
 
     def _error(self, event: dict[str, Any], why: str) -> ValueError:
         return ValueError(f"trace event {self._count} ({event.get('name')!r:.40}) {why}")
+
+
+def _identifier(value: object) -> int | None:
+    """A whole number, which a tool that rewrote the trace may have turned into 7.0 or "7"."""
+    if type(value) is int:
+        return value
+    match = re.fullmatch(r"(\d{1,20})(\.0+)?", str(value)) if isinstance(value, (str, Decimal)) else None
+    return int(match[1]) if match else None
 
 
 def _without_lost_times(gpus: dict[str, Operations], notes: list[str]) -> dict[str, Operations]:
