@@ -100,8 +100,8 @@ def trace_figures(
         for name, span in timed.items():
             result[gpu]["phase_stats"][name].update(
                 total_time_ms=span.wall_ns / 1e6,
-                gpu_busy_ms=span.during_ns / 1e6,
-                gpu_launched_ms=whole[name].launched_ns / 1e6,
+                busy_during_ms=span.during_ns / 1e6,
+                busy_launched_ms=whole[name].launched_ns / 1e6,
             )
     return result
 

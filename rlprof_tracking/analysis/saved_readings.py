@@ -85,7 +85,7 @@ def reading_phase_figures(
     for name, (_, error) in found.items():
         figures["phase_stats"][name]["util_error_pct"] = error
     if unresolved and joint and joint[1] <= MAX_ERROR_PCT:
-        figures["unresolved"] = {"phases": sorted(unresolved), "avg_util_pct": joint[0], "util_error_pct": joint[1]}
+        figures["joint_util"] = {"phases": sorted(unresolved), "avg_util_pct": joint[0], "util_error_pct": joint[1]}
     if unresolved and known.any():
         notes.append("phases with no utilisation are too short for the readings to tell apart; a trace can")
     return rounded(figures)

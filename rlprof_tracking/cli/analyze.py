@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import argparse
+import json
 import math
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -11,6 +13,7 @@ from typing import Any
 
 from rlprof_tracking.analysis.arrays import profile_env_wrappers, track_gpu_utilization
 from rlprof_tracking.analysis.saved import interval_figures, trace_figures
+from rlprof_tracking.analysis.saved_metrics import result_update
 from rlprof_tracking.analysis.saved_readings import reading_figures, reading_phase_figures
 from rlprof_tracking.cli.output import add_json_flag, print_json, warn
 from rlprof_tracking.importers.clocks import align
@@ -20,8 +23,15 @@ from rlprof_tracking.importers.gpu_rows import MAX_GPUS
 from rlprof_tracking.importers.readings import GpuLog
 from rlprof_tracking.importers.timings import IntervalTable, WrapperTimes
 from rlprof_tracking.importers.trace import Trace
+from rlprof_tracking.records.folder import write_file
+from rlprof_tracking.records.keys import PREFIX, safe_name
+from rlprof_tracking.records.update import RunInfo
 from rlprof_tracking.report.saved import print_result
+from rlprof_tracking.report.text import printable
+from rlprof_tracking.trackers import deliver
+from rlprof_tracking.trackers.choose import BY_NAME, check_choices
 
+_RESULT_FILE = "analysis.json"
 _YEAR_S = 365 * 86_400
 
 
@@ -34,11 +44,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--phases", type=Path, metavar="CSV", help="a table of intervals (start_ms,end_ms,phase) that go with a log")
     add("--phases-offset-s", type=float, metavar="S", help="the time from the log's first reading to the phases' 0")
     add("--phase", action="append", default=[], metavar="NAME", help="a trace annotation to use as a phase; repeatable")
+    add("--tracker", action="append", default=[], choices=BY_NAME, help="send the result to a new run; repeatable")
+    add("--log-dir", type=Path, default="rlprof_runs", metavar="DIR", help="where --tracker keeps its files")
     add_json_flag(parser)
 
 
 def execute(args: argparse.Namespace) -> int:
     _check_values(args)
+    check_choices(args.tracker)
     notes: list[str] = []
     columns = None if args.columns is None else [name.strip() for name in args.columns.split(",")]
     with _about(args.file):
@@ -49,12 +62,16 @@ def execute(args: argparse.Namespace) -> int:
     phases = _read_phases(args.phases, notes) if args.phases else None
     with _about(args.file):
         result = _figures(source, phases, args.phases_offset_s, notes)
+    locations = _send(args, result) if args.tracker else {}
     for note in notes:
         warn(note)
     if args.json:
         print_json(result)
     else:
         print_result(result)
+        for name, location in locations.items():
+            where = ", ".join(f"{key} {value}" for key, value in location.items() if isinstance(value, str))
+            print(printable(f"Sent to {name}: {where}"))
     return 0
 
 
@@ -108,6 +125,8 @@ def _figures(source: Source, phases: IntervalTable | None, offset_s: float | Non
     gpus: dict[str, dict[str, Any]] = {}
     gpu_notes: dict[str, list[str]] = {gpu: [] for gpu in source.gpus}
     if isinstance(source, IntervalTable):
+        if source.run and not source.run.on_gpu:
+            notes.append("this run trained on the CPU, so what is shown as GPU 0 is the CPU's utilisation")
         for gpu, own in source.gpus.items():
             gpus[gpu] = interval_figures(own.start_ms, own.end_ms, own.phases, own.util_pct, gpu_notes[gpu])
     else:
@@ -120,3 +139,23 @@ def _figures(source: Source, phases: IntervalTable | None, offset_s: float | Non
             )
     notes += [f"GPU {gpu}: {note}" for gpu, own_notes in gpu_notes.items() for note in own_notes]
     return {"gpus": gpus}
+
+
+def _send(args: argparse.Namespace, result: dict[str, Any]) -> dict[str, dict[str, Any]]:
+    args.log_dir.mkdir(parents=True, exist_ok=True)
+    folder = _new_folder(args.log_dir, f"analyze-{safe_name(args.file.stem)}-{time.strftime('%Y%m%d-%H%M%S')}")
+    write_file(folder / _RESULT_FILE, json.dumps(result, indent=2))
+    info = RunInfo(folder.name, folder, {f"{PREFIX}source": printable(args.file.name)})
+    return deliver(args.tracker, info, [result_update(result, round(time.time() * 1000))], [folder / _RESULT_FILE])
+
+
+def _new_folder(parent: Path, name: str) -> Path:
+    folder, copies = parent / name, 1
+    while True:
+        try:
+            folder.mkdir()
+        except FileExistsError:
+            copies += 1
+            folder = parent / f"{name}-{copies}"
+        else:
+            return folder

@@ -19,7 +19,10 @@ class Aligned:
 
 
 def align(log: GpuLog, phases: IntervalTable, offset_s: float | None, notes: list[str]) -> dict[str, Aligned]:
-    """Unix times are matched to the log's dates. Any other time 0 is the first reading, plus `offset_s`."""
+    """Unix times and a run folder's times are matched to the log's dates, unless there is an `offset_s`.
+
+    Any other time 0 is the first reading, plus `offset_s`.
+    """
     if log.first_ms is None:
         raise ValueError("--phases needs to know when each reading was taken; log the timestamp, or give --period-s")
     if log.backward_line:
@@ -27,14 +30,15 @@ def align(log: GpuLog, phases: IntervalTable, offset_s: float | None, notes: lis
             f"line {log.backward_line}: the time goes backwards, so phases cannot be matched; split the log"
         )
     first_start = min(float(intervals.start_ms[0]) for intervals in phases.gpus.values())
-    by_date = first_start > UNIX_FROM_MS and offset_s is None
+    origin_ms = phases.run.started_unix_ms if phases.run and log.unix and first_start <= UNIX_FROM_MS else 0
+    by_date = origin_ms + first_start > UNIX_FROM_MS and offset_s is None
     if by_date and not log.unix:
         raise ValueError(
             "the phases have Unix times and the log has no certain date; "
             "give --phases-offset-s, the seconds from the first reading to the first phase"
         )
     if by_date:
-        shift = -log.first_ms
+        shift = origin_ms - log.first_ms
     else:
         shift = (offset_s or 0) * 1e3 - (first_start if first_start > UNIX_FROM_MS else 0)
         if offset_s is None:

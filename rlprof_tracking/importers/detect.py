@@ -51,7 +51,7 @@ def read_source(
         return read_arguments(text)
     table = read_table(text, columns, notes)
     if table.kind == "intervals":
-        return read_intervals(table, notes)
+        return read_intervals(table, path, notes)
     if table.kind == "wrappers":
         return read_wrapper_times(table, notes)
     return read_gpu_log(table, period_s, gpu_count, notes)

@@ -19,6 +19,10 @@ class UtilizationArrays:
     phase_labels: list[str]
 
 
+class ContentError(ValueError):
+    """What a hook of `parse_json` raises."""
+
+
 def parse_json(text: str, **hooks: Any) -> Any:
     try:
         return json.loads(text, strict=False, **hooks)  # Kineto leaves control characters in names
@@ -28,6 +32,8 @@ def parse_json(text: str, **hooks: Any) -> Any:
         raise ValueError(f"line {error.lineno}, column {error.colno}: {why}") from None
     except RecursionError:
         raise ValueError("the JSON is nested too deeply") from None
+    except ContentError:
+        raise
     except (ArithmeticError, ValueError):  # the limits of `Decimal` and of `int`
         raise ValueError("the JSON holds a number that is too large") from None
 

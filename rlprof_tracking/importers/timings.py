@@ -2,14 +2,18 @@
 
 from __future__ import annotations
 
+import re
 import unicodedata
 from dataclasses import dataclass
+from pathlib import Path
 
 import numpy as np
 
 from rlprof_tracking.importers.gpu_rows import rows_by_gpu
 from rlprof_tracking.importers.numbers import Floats, refuse, times_ms, utilization_pct
 from rlprof_tracking.importers.table import Table
+from rlprof_tracking.records.folder import INTERVALS, read_meta
+from rlprof_tracking.records.meta import RunMeta
 
 # Times written with three decimals can overlap by this much through rounding alone.
 _ROUNDING_MS = 0.0015
@@ -28,6 +32,7 @@ class Intervals:
 @dataclass(frozen=True)
 class IntervalTable:
     gpus: dict[str, Intervals]
+    run: RunMeta | None  #: the run whose folder holds the table
 
 
 @dataclass(frozen=True)
@@ -38,7 +43,7 @@ class WrapperTimes:
     cumulative_step_times: list[list[float]]
 
 
-def read_intervals(table: Table, notes: list[str]) -> IntervalTable:
+def read_intervals(table: Table, path: Path, notes: list[str]) -> IntervalTable:
     if "phase" not in table.cells:
         raise ValueError("a table of intervals needs a phase column: start_ms,end_ms,phase,util_pct")
     starts, ends = times_ms(table, "start"), times_ms(table, "end")
@@ -57,7 +62,14 @@ def read_intervals(table: Table, notes: list[str]) -> IntervalTable:
         if not (own_ends > starts[rows]).any():
             raise table.error("end", rows[0], "is the interval's start, and no other interval takes any time")
         gpus[gpu] = Intervals(starts[rows], own_ends, [phases[row] for row in rows.tolist()], utils[rows])
-    return IntervalTable(gpus)
+    return IntervalTable(gpus, _run_of(path))
+
+
+def _run_of(path: Path) -> RunMeta | None:
+    try:
+        return read_meta(path.parent) if path.name == INTERVALS else None
+    except (ValueError, OSError):  # the folder is not a run's
+        return None
 
 
 def read_wrapper_times(table: Table, notes: list[str]) -> WrapperTimes:
@@ -75,7 +87,8 @@ def read_wrapper_times(table: Table, notes: list[str]) -> WrapperTimes:
 
 
 def _names(table: Table, role: str, notes: list[str]) -> list[str]:
-    composed = {name: unicodedata.normalize("NFC", name) for name in set(table.cells[role])}
+    # An apostrophe keeps a spreadsheet from taking "-name" for a formula.
+    composed = {name: re.sub("^'-", "-", unicodedata.normalize("NFC", name)) for name in set(table.cells[role])}
     names = [composed[name] for name in table.cells[role]]
     if "" in names:
         raise table.error(role, names.index(""), "is empty")

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from rlprof_tracking.importers.documents import parse_json
+from rlprof_tracking.importers.documents import ContentError, parse_json
 from rlprof_tracking.importers.gpu_rows import MAX_GPUS
 
 Ints = NDArray[np.int64]
@@ -114,8 +114,8 @@ class _Events:
             raise self._error(event, f"has {key} = {value!s:.30}, which is not a time in microseconds")
         return round(value * 1000)
 
-    def _error(self, event: dict[str, Any], why: str) -> ValueError:
-        return ValueError(f"trace event {self._count} ({event.get('name')!r:.40}) {why}")
+    def _error(self, event: dict[str, Any], why: str) -> ContentError:
+        return ContentError(f"trace event {self._count} ({event.get('name')!r:.40}) {why}")
 
 
 def _identifier(value: object) -> int | None:

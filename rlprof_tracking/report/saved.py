@@ -37,7 +37,7 @@ def _headline(figures: Mapping[str, Any]) -> str:
 
 
 def _print_phases(console: Console, figures: Mapping[str, Any]) -> None:
-    traced = ("gpu_busy_ms", "gpu_launched_ms") if "gpu_busy_ms" in figures else ()
+    traced = ("busy_during_ms", "busy_launched_ms") if "gpu_busy_ms" in figures else ()
     headings = ["phase", "time", "share", "utilisation", *(("busy during", "launched") if traced else ())]
     rows = [
         [name, text.duration(stats["total_time_ms"]), text.pct(stats["time_fraction_pct"]), _utilization(stats)]
@@ -45,8 +45,8 @@ def _print_phases(console: Console, figures: Mapping[str, Any]) -> None:
         for name, stats in sorted(figures["phase_stats"].items(), key=lambda item: -item[1]["total_time_ms"])
     ]
     _print_table(console, headings, rows)
-    if "unresolved" in figures:
-        console.print(f"The phases with no figure, together: {_utilization(figures['unresolved'])}.")
+    if "joint_util" in figures:
+        console.print(f"The phases with no figure, together: {_utilization(figures['joint_util'])}.")
     by_time = figures.get("bottleneck_basis") == "time"
     why = "takes most time; utilisation is not known by phase" if by_time else "wastes most GPU time"
     console.print(f"Bottleneck: {text.printable(figures['bottleneck_phase'])} {why}.")

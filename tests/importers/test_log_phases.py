@@ -1,11 +1,15 @@
 """`--phases`, on simulated loops whose true utilisation is known."""
 
+import json
 import time
 from datetime import datetime, timedelta
 from pathlib import Path
 
 import numpy as np
 import pytest
+
+from rlprof_tracking.records.meta import RunMeta
+from rlprof_tracking.records.timeline import Timeline
 
 TRUTH = {"env": 0, "inference": 30, "update": 90}
 START = datetime(2025, 3, 4, 10)
@@ -84,8 +88,8 @@ def test_slow_phases_are_within_five_points(analyze, seconds, poll_s, period_s):
 def test_the_update_is_found_and_the_rollout_gets_a_joint_figure(analyze):
     figures = analyze.gpu(simulate(PPO, 60), "--phases", "phases.csv")
     assert utils_of(figures) == {"env": None, "inference": None, "update": pytest.approx(90, abs=5)}
-    assert figures["unresolved"]["phases"] == ["env", "inference"]
-    assert figures["unresolved"]["avg_util_pct"] == pytest.approx(12, abs=3)
+    assert figures["joint_util"]["phases"] == ["env", "inference"]
+    assert figures["joint_util"]["avg_util_pct"] == pytest.approx(12, abs=3)
 
 
 def test_phases_faster_than_the_counter_get_no_figure(analyze):
@@ -118,6 +122,15 @@ def test_unix_times_are_matched_to_the_logs_local_time(analyze, zone):
     assert "begin -7,19" in analyze.error(log, "--phases", "phases.csv")
     zone("EET-2")
     assert utils_of(analyze.gpu(log, "--phases", "phases.csv")) == pytest.approx(TRUTH, abs=2)
+
+
+def test_a_run_folders_intervals_count_from_the_runs_start(analyze, zone):
+    zone("UTC0")
+    log = simulate(SLOW, 30, origin_ms=44_000)
+    Path("intervals.csv").write_text(Timeline.from_csv(Path("phases.csv").read_text()).to_csv())
+    Path("run.json").write_text(json.dumps(RunMeta(started_unix_ms=START_IN_UTC_MS - 44_000).to_json()))
+    assert utils_of(analyze.gpu(log, "--phases", "intervals.csv")) == pytest.approx(TRUTH, abs=2)
+    assert analyze.warnings == ""
 
 
 def test_the_offset_says_when_the_phases_began(analyze):

@@ -46,7 +46,7 @@ TRACE = {"schemaVersion": 1, "traceEvents": EVENTS}
 
 
 def times(figures):
-    keys = ("total_time_ms", "gpu_busy_ms", "gpu_launched_ms")
+    keys = ("total_time_ms", "busy_during_ms", "busy_launched_ms")
     return {name: tuple(stats[key] for key in keys) for name, stats in figures["phase_stats"].items()}
 
 

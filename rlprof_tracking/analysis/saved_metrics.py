@@ -1,0 +1,85 @@
+"""The result of `rlprof analyze` under the metric keys of a run."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from statistics import fmean
+from typing import Any
+
+from rlprof_tracking.analysis.figures import wasted_pct
+from rlprof_tracking.records.keys import LAYER_FAMILY, RUN_PREFIX, UNRESOLVED, safe_name
+from rlprof_tracking.records.update import Update
+
+#: A trace can have a phase for every call. The attached file has them all.
+MAX_NAMES = 100
+
+
+def result_update(result: Mapping[str, Any], unix_ms: int) -> Update:
+    """Several GPUs give their mean under the usual keys, and their own figures under `gpu/<index>/`."""
+    if "wrappers" in result:
+        layers = result["wrappers"][:MAX_NAMES]
+        metrics = {"total_overhead_ms": result["total_overhead_ms"]}
+        for name, layer in zip(_segments([layer["name"] for layer in layers]), layers, strict=True):
+            metrics[f"{LAYER_FAMILY}/{name}"] = layer["overhead_ms"]
+        texts = {"bottleneck_wrapper": result["bottleneck"]}
+    else:
+        metrics, texts = _of_gpus(result["gpus"])
+    return Update(
+        index=0,
+        step=0,
+        unix_ms=unix_ms,
+        metrics={RUN_PREFIX + key: float(value) for key, value in metrics.items()},
+        # JSON can hold half a surrogate pair, which no tracker can store.
+        texts={RUN_PREFIX + key: text.encode(errors="replace").decode() for key, text in texts.items()},
+    )
+
+
+def _of_gpus(gpus: Mapping[str, Mapping[str, Any]]) -> tuple[dict[str, float], dict[str, str]]:
+    longest: dict[str, float] = {}
+    for figures in gpus.values():
+        for name, stats in figures.get("phase_stats", {}).items():
+            longest[name] = max(longest.get(name, 0.0), stats["total_time_ms"])
+    phases = sorted(longest, key=lambda name: -longest[name])[:MAX_NAMES]
+    segments = dict(zip(phases, _segments(phases), strict=True))
+
+    metrics: dict[str, float] = {}
+    values: dict[str, list[float]] = {}
+    for gpu, figures in gpus.items():
+        for key, value in _flat(figures, segments).items():
+            values.setdefault(key, []).append(value)
+            if len(gpus) > 1:
+                metrics[f"gpu/{gpu}/{key}"] = value
+    metrics |= {key: fmean(own) for key, own in values.items()}
+    with_phases = [figures for figures in gpus.values() if "bottleneck_phase" in figures]
+    idlest = max(with_phases, key=lambda figures: figures["gpu_idle_fraction_pct"] or 0, default=None)
+    return metrics, {"bottleneck_phase": idlest["bottleneck_phase"]} if idlest else {}
+
+
+def _flat(figures: Mapping[str, Any], segments: Mapping[str, str]) -> dict[str, float]:
+    flat = {key: figures.get(key) for key in ("total_time_ms", "gpu_busy_ms")}
+    flat["avg_util_pct"] = flat["avg_gpu_util_pct"] = figures["avg_gpu_util_pct"]
+    flat["idle_fraction_pct"] = flat["gpu_idle_fraction_pct"] = figures["gpu_idle_fraction_pct"]
+    for name, stats in figures.get("phase_stats", {}).items():
+        if name in segments:
+            flat[f"time_fraction_pct/{segments[name]}"] = stats["time_fraction_pct"]
+            flat[f"util_pct/{segments[name]}"] = stats["avg_util_pct"]
+    if "phase_stats" in figures:
+        # The phases that have no key of their own join those that have no figure.
+        named = {segments[name]: own for name, own in figures["phase_stats"].items() if name in segments}
+        if len(named) < len(figures["phase_stats"]):
+            named[UNRESOLVED] = {"avg_util_pct": None}
+        wasted = wasted_pct({**flat, "phase_stats": named}, UNRESOLVED)
+        flat |= {f"wasted_pct/{name}": round(value, 2) for name, value in wasted.items()}
+    return {key: value for key, value in flat.items() if value is not None}
+
+
+def _segments(names: Sequence[str]) -> list[str]:
+    """A key segment for each name; those that would be the same become `Name`, `Name_2`."""
+    segments: list[str] = []
+    for name in names:
+        segment, copies = safe_name(name), 1
+        while segment in segments:
+            copies += 1
+            segment = f"{safe_name(name)}_{copies}"
+        segments.append(segment)
+    return segments
