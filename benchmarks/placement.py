@@ -1,6 +1,6 @@
 """How long `rlprof place` takes to prove the best placement of 200 operations on 4 units.
 
-    python benchmarks/placement.py [--ops 200] [--seeds 5]
+    python benchmarks/placement.py [--ops 200] [--seeds 5] [--uneven-uses]
 
 Each operation has 12 options. The operations form a chain with skip edges, as the layers of a network do. Some pairs
 of units cannot exchange data, and the three accelerators have less capacity than the operations would like.
@@ -45,15 +45,28 @@ def make_costs(n_ops: int, seed: int) -> Costs:
     return Costs({unit: None if unit == "cpu" else 6 * n_ops for unit in SLOWNESS}, ops, edges, max_error=0.01)
 
 
+def with_uneven_uses(costs: Costs) -> Costs:
+    """Uses that are no round figures make the capacities harder to fill."""
+    rng = random.Random(0)
+    ops = [
+        replace(op, options=tuple(replace(each, uses=each.uses * rng.uniform(0.9, 1.1)) for each in op.options))
+        for op in costs.ops
+    ]
+    return replace(costs, ops=tuple(ops))
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--ops", type=int, default=200)
     parser.add_argument("--seeds", type=int, default=5)
+    parser.add_argument("--uneven-uses", action="store_true")
     args = parser.parse_args()
     print("seed  edges  CPU time  proven  least full accelerator  time added by capacities")
     spent_s = []
     for seed in range(args.seeds):
         costs = make_costs(args.ops, seed)
+        if args.uneven_uses:
+            costs = with_uneven_uses(costs)
         start_s = time.process_time()
         result = place(costs, timeout_s=120)
         spent_s.append(time.process_time() - start_s)

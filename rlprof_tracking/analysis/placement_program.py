@@ -23,6 +23,9 @@ from rlprof_tracking.records.costs import Edge
 _LARGEST_COST = 1e6
 # If the answer is this many times smaller than the largest cost, its own digits may have drowned: solve again.
 _RESCALE_ABOVE = 100
+# HiGHS can miss the optimum when some options fill a capacity to within its tolerance of 1e-6. So it counts a capacity
+# in whole steps, at most this many. Uses are rounded down, which loses no placement, and its answer is then checked.
+_CAPACITY_STEPS = 200_000
 _OPTIMAL, _OUT_OF_TIME, _INFEASIBLE = 0, 1, 2  # SciPy's statuses
 
 
@@ -98,9 +101,7 @@ class _Program:
         for op, candidates in problem.candidates.items():
             self._add_op(op, candidates)
         for unit, capacity in problem.capacities.items():
-            uses = {column: each.uses for column, (_, each) in enumerate(self._options) if each.unit == unit}
-            scale = capacity or max(uses.values(), default=0) or 1
-            self._rows.append(({column: use / scale for column, use in uses.items()}, -math.inf, capacity / scale))
+            self._add_capacity(unit, capacity)
         between = defaultdict(list)
         for edge in problem.edges:
             if edge.source != edge.target:
@@ -121,6 +122,20 @@ class _Program:
             self._options.append((op, candidate))
             self._columns[op].setdefault(candidate.unit, []).append(column)
         self._rows.append((dict.fromkeys(columns, 1.0), 1, 1))
+
+    def _uses(self, unit: str) -> dict[int, float]:
+        return {column: each.uses for column, (_, each) in enumerate(self._options) if each.unit == unit}
+
+    def _add_capacity(self, unit: str, capacity: float) -> None:
+        if capacity == 0:
+            self._rows.append(({column: 1.0 for column, use in self._uses(unit).items() if use}, -math.inf, 0))
+            return
+        room = exact_sum([capacity])
+        # A whole multiple of a power of ten, so that round figures are not rounded at all.
+        scale = Fraction(10) ** math.floor(math.log10(_CAPACITY_STEPS) - math.log10(capacity))
+        scale *= max(1, _CAPACITY_STEPS // (room * scale))
+        steps = {column: float(math.floor(exact_sum([use]) * scale)) for column, use in self._uses(unit).items()}
+        self._rows.append((steps, -math.inf, math.floor(room * scale)))
 
     def _add_edges(self, first: str, second: str, edges: Sequence[Edge]) -> None:
         allowed = {}
@@ -165,10 +180,10 @@ class _Program:
                 return taken, result.status == _OPTIMAL
 
     def _forbid_overfull(self, taken: NDArray[np.bool_]) -> bool:
-        """HiGHS lets a capacity be exceeded by about a millionth. Adds a row against each such set of options."""
+        """Adds a row against each set of options that fits a capacity only because its uses were rounded down."""
         rows_before = len(self._rows)
         for unit, capacity in self._capacities.items():
-            uses = {column: each.uses for column, (_, each) in enumerate(self._options) if each.unit == unit}
+            uses = self._uses(unit)
             cover = sorted((column for column in uses if taken[column]), key=uses.__getitem__, reverse=True)
             excess = exact_sum(uses[column] for column in cover) - exact_sum([capacity])
             if excess <= 0:

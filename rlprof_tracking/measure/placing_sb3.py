@@ -46,7 +46,7 @@ def move_model(model: Any, device: torch.device) -> None:
     move_module(model.policy, device)
     move_tensors([value for value in vars(model).values() if isinstance(value, torch.Tensor)], device)  # SAC's alpha
     for part in model.policy.modules():
-        noise = vars(getattr(part, "action_dist", part))  # gSDE keeps its noise outside the module
+        noise = vars(getattr(part, "action_dist", None) or part)  # gSDE keeps its noise outside the module
         for name in noise.keys() & {"exploration_mat", "exploration_matrices"}:
             noise[name] = noise[name].detach().to(device)
     model.device = device

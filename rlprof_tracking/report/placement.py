@@ -81,4 +81,4 @@ def _error(error: float | None, absent: str = ABSENT) -> str:
 
 
 def _gain(speedup: float | None) -> str:
-    return number(speedup, "×")
+    return number(speedup, "x")

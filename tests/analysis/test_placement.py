@@ -105,6 +105,32 @@ def test_equals_brute_force_on_random_small_problems(family):
     assert 20 < sum(feasible) < 40
 
 
+def test_a_tiny_share_of_a_capacity_does_not_hide_the_optimum():
+    def draw_uses(rng):
+        return rng.choice([3, 2, 1, 10 ** rng.uniform(-12, 0)])
+
+    assert check_against_brute_force(random_costs(random.Random(459), lambda rng: 10 ** rng.uniform(-3, 6), draw_uses))
+
+
+@pytest.mark.parametrize("seed", [5, 119, 157, 170])
+def test_uses_that_all_but_fill_a_capacity_do_not_hide_the_optimum(seed):
+    """With these seeds HiGHS proves a slower placement best if it is given the uses unrounded."""
+    rng = random.Random(seed)
+    units = "abc"[: rng.randint(2, 3)]
+
+    def draw_option(unit, precision):
+        ms = rng.uniform(0, 5) * (1 + 2 * units.index(unit))
+        uses = rng.choice([1, 2, 3]) + rng.choice([0, 1, -1]) * 10 ** rng.uniform(-10, -4)
+        return Option(unit, precision, ms, 0, uses)
+
+    kinds = list(itertools.product(units, "xy"))
+    ops = tuple(Op(f"o{index}", 1, tuple(draw_option(*kind) for kind in rng.sample(kinds, 3))) for index in range(5))
+    capacities = {unit: rng.choice([3, 6]) for unit in units}
+    pairs = list(itertools.permutations(units, 2))
+    edges = tuple(Edge("o0", f"o{i}", 1, {pair: rng.random() for pair in pairs}) for i in range(rng.randint(0, 2)))
+    assert check_against_brute_force(Costs(capacities, ops, edges, max_error=0.01))
+
+
 def test_a_split_wins_only_while_it_pays_for_its_transfers():
     ops = (op("inference", 100, cpu=0.1, gpu=0.3), op("update", 10, cpu=5, gpu=1))
     costs = Costs({"cpu": None, "gpu": None}, ops, (Edge("inference", "update", 2, BOTH_WAYS),))

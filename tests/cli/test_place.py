@@ -46,7 +46,7 @@ def test_json_has_the_assignment_and_the_times(rlprof):
 def test_text_shows_the_gain_the_rejected_options_and_the_code(rlprof):
     write_costs()
     out = " ".join(rlprof("place", "costs.json")[1].split())
-    assert "cpu 1.45 s 2.63 × cuda 800 ms 1.45 × fpga 'inference' has no usable option there" in out
+    assert "cpu 1.45 s 2.63 x cuda 800 ms 1.45 x fpga 'inference' has no usable option there" in out
     assert "update on cuda in fp16: error 0.2" in out
     assert out.endswith(" ".join(rlprof("place", "costs.json", "--code")[1].split()))
 
