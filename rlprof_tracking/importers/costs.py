@@ -10,7 +10,7 @@ from dataclasses import fields
 from pathlib import Path
 from typing import Any
 
-from rlprof_tracking.importers.documents import parse_json
+from rlprof_tracking.importers.documents import ContentError, parse_json
 from rlprof_tracking.importers.files import read_text
 from rlprof_tracking.records.costs import Costs, Edge, Op, Option
 
@@ -140,7 +140,7 @@ def _distinct(names: Iterable[str], complaint: str) -> Collection[str]:
     counts = Counter(names)
     for name, count in counts.items():
         if count > 1:
-            raise ValueError(f"{complaint} {_shown(name)}")
+            raise ContentError(f"{complaint} {_shown(name)}")
     return counts.keys()
 
 
