@@ -21,6 +21,13 @@ WINDOW_KEYS = (
     "ranks/idle_fraction_min_pct", "ranks/idle_fraction_max_pct", "ranks/steps_per_s_min", "ranks/steps_per_s_max",
 )  # fmt: skip
 
+#: Figures that only the whole run has, without `RUN_PREFIX`. It has those of a window too.
+RUN_KEYS = (
+    "total_time_ms", "env_steps", "updates", "steady_steps_per_s", "wall_hours", "cpu_core_hours", "gpu_hours",
+    "idle_gpu_hours", "steps_per_gpu_hour", "cost", "cost_per_million_steps", "energy_kwh", "peak_host_memory_mb",
+    "peak_gpu_memory_mb", "budget_spent_pct", "alerts",
+)  # fmt: skip
+
 #: Figures of one window that take "/<phase>" or "/<layer>".
 PHASE_FAMILIES = ("time_fraction_pct", "util_pct", "wasted_pct", "ranks/time_fraction_spread_pct")
 LAYER_FAMILY = "wrapper_overhead_ms"

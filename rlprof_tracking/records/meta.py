@@ -2,8 +2,13 @@
 
 from __future__ import annotations
 
+import math
+import numbers
+from collections.abc import Mapping
 from dataclasses import asdict, dataclass, field
 from typing import Any
+
+from rlprof_tracking.records.keys import safe_name
 
 FORMAT_VERSION = 1
 STATUSES = ("running", "finished", "stopped", "interrupted", "failed")
@@ -21,7 +26,7 @@ class RunMeta:
     cores: float = 1.0  #: usable, by affinity and cgroup quota
     world_size: int = 1
     gpus: list[dict[str, Any]] = field(default_factory=list)  #: index, name, uuid
-    #: `n_envs`, `kind` ("single", "serial", "subprocess" or "native"), `layers` (outermost first),
+    #: `n_envs`, `kind` ("single", "serial", "subprocess" or "native"), `id`, `layers` (outermost first),
     #: `vector_layer`, `base_layers` and `observation_bytes`; empty without an env
     env: dict[str, Any] = field(default_factory=dict)
     settings: dict[str, Any] = field(default_factory=dict)  #: algorithm, seed, env_id, hyperparameters
@@ -29,6 +34,7 @@ class RunMeta:
     slurm: dict[str, str] = field(default_factory=dict)
     tags: dict[str, str] = field(default_factory=dict)
     budget: dict[str, float] = field(default_factory=dict)
+    target: dict[str, int] = field(default_factory=dict)  #: the `env_steps` or `updates` at which the run would end
     notes: list[str] = field(default_factory=list)  #: what could not be measured, and why
     trackers: dict[str, dict[str, Any]] = field(default_factory=dict)  #: where each tracker's copy of the run is
 
@@ -58,3 +64,16 @@ class RunMeta:
         if meta.status not in STATUSES:
             raise ValueError(f"its status is {meta.status!r}")
         return meta
+
+
+def plain_settings(settings: Mapping[str, object]) -> dict[str, Any]:
+    """The numbers, flags and strings among `settings`, as JSON holds them, under names that trackers accept."""
+    plain: dict[str, Any] = {}
+    for name, value in settings.items():
+        if isinstance(value, (str, bool)):
+            plain[safe_name(name)] = value
+        elif isinstance(value, numbers.Integral):
+            plain[safe_name(name)] = int(value)
+        elif isinstance(value, numbers.Real) and math.isfinite(value):
+            plain[safe_name(name)] = float(value)
+    return plain

@@ -1,0 +1,44 @@
+"""The boundary at which a fault becomes one warning, so that training goes on."""
+
+from __future__ import annotations
+
+import logging
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+logger = logging.getLogger("rlprof_tracking")
+
+
+class Faults:
+    """One run's warnings, each given once."""
+
+    def __init__(self) -> None:
+        self.notes: list[str] = []
+        self._warned: set[str] = set()
+
+    def warn(self, topic: str, message: str) -> None:
+        if topic not in self._warned:
+            self._warned.add(topic)
+            logger.warning("rlprof: %s", message)
+
+    def note(self, message: str) -> None:
+        """Warn about something that cannot be measured, and keep the reason with the run."""
+        if message not in self._warned:
+            self.notes.append(message)
+        self.warn(message, message)
+
+    @contextmanager
+    def guard(self, action: str, *, ours: bool = True) -> Iterator[None]:
+        """Warn once if `action` fails. With RLPROF_STRICT=1, a fault in our own code raises."""
+        try:
+            yield
+        except Exception as error:
+            if ours and os.environ.get("RLPROF_STRICT") == "1":
+                raise
+            logger.debug("rlprof: could not %s", action, exc_info=True)
+            self.warn(action, f"could not {action} ({describe(error)}); training goes on")
+
+
+def describe(error: BaseException) -> str:
+    return f"{type(error).__name__}: {' '.join(str(error).split()):.300}"
