@@ -1,0 +1,14 @@
+"""The clocks, in one place so that tests can replace them."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Clock:
+    now_ns: Callable[[], int] = time.perf_counter_ns  #: never steps, and is the same in every process of a machine
+    cpu_ns: Callable[[], int] = time.process_time_ns
+    unix_ns: Callable[[], int] = time.time_ns  #: only labels windows, since it may step

@@ -1,0 +1,215 @@
+"""Gathers all measurements of one process into windows."""
+
+from __future__ import annotations
+
+import threading
+from collections import deque
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+from rlprof_tracking.measure import host, layers
+from rlprof_tracking.measure.gpus import Gpus
+from rlprof_tracking.measure.kineto import BusyByPhase, Tracer
+from rlprof_tracking.measure.ledger import Ledger
+from rlprof_tracking.measure.places import Span
+from rlprof_tracking.measure.recorder import Recorder, calibrate
+from rlprof_tracking.measure.stretches import pick_stretches
+from rlprof_tracking.measure.tally import Tally
+from rlprof_tracking.measure.torch_parts import time_torch
+from rlprof_tracking.measure.workers import WorkerPool
+from rlprof_tracking.records.faults import Faults
+from rlprof_tracking.records.timeline import MAX_STRETCHES, Timeline
+from rlprof_tracking.records.window import Window
+
+
+@dataclass
+class Counters:
+    """Running totals that the training loop keeps itself. Where one is `None`, the log's count is used."""
+
+    env_steps: Callable[[], int] | None = None
+    updates: Callable[[], int] | None = None
+    buffer_bytes: Callable[[], int] | None = None  #: the filled part of the replay buffer
+
+
+class Meter:
+    """Closed windows wait in `closed`, without their place in the run, which the owner adds."""
+
+    def __init__(self, recorder: Recorder, faults: Faults, gpus: Gpus, cores: float, interval_s: float) -> None:
+        self.recorder, self.gpus, self.cores = recorder, gpus, cores
+        self.counters = Counters()
+        self.closed: deque[Window] = deque()
+        self.timeline = Timeline()
+        self.envs: list[layers.WatchedEnv] = []
+        self.warming_up = True
+        self.warmup_needs_update = True  #: otherwise it ends with the first span
+        self._faults = faults
+        self._fetch_period_ns = int(min(2.0, interval_s / 2) * 1e9)
+        self._lock = threading.RLock()
+        self._pools: list[WorkerPool] = []
+        self._tracer: Tracer | None = None
+        self._tally = Tally()
+        self._update_has_begun = False
+        self._counted = {"env_steps": 0, "updates": 0}
+        self._remove_torch_hooks: Callable[[], None] | None = None
+        self._opened_ns = self._started_ns = self._elapsed_ns = self._sample_due_ns = 0
+        recorder.event_ns = calibrate(recorder.clock)
+        recorder.chores.append(self._chores)
+
+    def trace_gpu(self, busy_by_phase: BusyByPhase) -> None:
+        def ordinals() -> list[int]:
+            return [int(gpu.device[5:]) for gpu in self.gpus.gpus if gpu.device.startswith("cuda:")]
+
+        self._tracer = Tracer(self.recorder, self._faults, busy_by_phase, ordinals)
+
+    def watch(self, env: Any, split_steps: bool = True) -> None:
+        if any(env is layer for watched in self.envs for layer in watched.objects):
+            return
+        watched = layers.watch(self.recorder, env, split_steps)
+        if not watched.timed:
+            self._faults.note(f'{type(env).__name__}.step is compiled code; time it with phase("env_step") and step(n)')
+        if watched.pool is not None and not any(watched.pool is other.pool for other in self.envs):
+            self._pools = [*self._pools, WorkerPool(watched, self.recorder, self._faults, self._fetch_period_ns)]
+        self.envs = [*self.envs, watched]
+
+    def time_torch(self) -> None:
+        self._remove_torch_hooks = self._remove_torch_hooks or time_torch(self.recorder)
+
+    def start(self) -> None:
+        for name in self._counted:
+            counter = getattr(self.counters, name)
+            self._counted[name] = counter() if counter else 0
+        self._ledger = Ledger(self.recorder.events, self.recorder.event_ns, self.recorder.clock.cpu_ns())
+        self._opened_ns = self._started_ns = self.recorder.start()
+
+    def continue_run(self, timeline: Timeline, elapsed_ns: int) -> None:
+        """Add to `timeline`, of a run that had lasted `elapsed_ns` before this meter started."""
+        self.timeline, self._elapsed_ns = timeline, elapsed_ns
+
+    @property
+    def open_ns(self) -> int:
+        """How long the window has been open."""
+        return self.recorder.clock.now_ns() - self._opened_ns
+
+    def _chores(self, entering: Span) -> bool:
+        with self._faults.guard("take a measurement"):
+            if not self.warming_up:
+                return self._tracer is not None and self._tracer.chore(entering)
+            if self.warmup_needs_update and not self.recorder.has_updated:
+                return False
+            if self._update_has_begun and self.recorder.node.place.phase not in ("update", "warmup"):
+                for pool in self._pools:
+                    pool.fetch()
+                with self._lock:
+                    self.close_window(partial=True)
+                    self.warming_up = False
+            self._update_has_begun = True
+            return True
+        return False
+
+    def poll_gpus(self) -> None:
+        with self._lock:
+            self.gpus.discover()
+            self.gpus.poll(self._tally, self.recorder.clock.now_ns())
+
+    def add_overhead(self, cpu_ns: int) -> None:
+        with self._lock:
+            self._tally.overhead_ns += cpu_ns
+
+    def collect(self) -> int:
+        """Move the log into the open window, and return the time up to which it is accounted for."""
+        clock = self.recorder.clock
+        with self._lock:
+            log = self.recorder.take()
+            sums = self._ledger.add(log, clock.now_ns(), clock.cpu_ns())
+            began_ns, until_ns = sums.intervals.edges_ns[[0, -1]].tolist()
+            self.recorder.schedule.eager = sums.unexplained_ns > 0.01 * (until_ns - began_ns)
+            self._tally.add(sums)
+            for pool in self._pools:
+                pool.add_waits(sums.steps)
+            if not any(pool.has_logs for pool in self._pools):
+                self._tally.add_step_times(sums.steps.step_ns)
+            self.gpus.add_phases(self._tally, sums)
+            if self._tracer is not None:
+                self._tracer.add_phases(self._tally, sums)
+            if until_ns >= self._sample_due_ns:
+                origin_ns = self._started_ns - self._elapsed_ns
+                self._sample_due_ns = until_ns + (until_ns - origin_ns) // MAX_STRETCHES
+                # Neither a GPU's nor the workers' use of the device is known for so short an interval.
+                cores = None if self.gpus.gpus or self._pools else self.cores
+                count = 4 if len(self.timeline.stretches) < 8 else 1
+                for stretch in pick_stretches(sums, count, origin_ns, cores):
+                    self.timeline.add(stretch)
+            return int(until_ns)
+
+    def close_window(self, partial: bool = False) -> None:
+        with self._lock:
+            self.poll_gpus()
+            until_ns = self.collect()
+            wall_ns = until_ns - self._opened_ns
+            if not wall_ns:
+                return
+            tally, self._tally, self._opened_ns = self._tally, Tally(), until_ns
+            for pool in self._pools:
+                pool.account(tally)
+            self.gpus.close_window(tally, until_ns)
+            memory, peak = host.memory_bytes()
+            workers = sum(pool.memory_bytes() for pool in self._pools)
+            tally.peak("host_memory_bytes", memory + workers)
+            tally.peak("host_peak_bytes", peak + workers)
+            if self.counters.buffer_bytes:
+                tally.peak("buffer_bytes", self.counters.buffer_bytes())
+            window = tally.window(
+                wall_ns,
+                warmup=self.warming_up,
+                partial=partial,
+                core_ns=round(wall_ns * self.cores),
+                gpu_held_ns=wall_ns * len(self.gpus.gpus),
+                env_steps=self._progress("env_steps", tally.env_steps),
+                updates=self._progress("updates", tally.updates),
+            )
+            self.closed.append(window)
+        self.recorder.always.follow_rewrites()
+        self.recorder.sampled.follow_rewrites()
+
+    def _progress(self, name: str, logged: int) -> int:
+        counter = getattr(self.counters, name)
+        if counter is None:
+            return logged
+        before, self._counted[name] = self._counted[name], int(counter())
+        return max(self._counted[name] - before, 0)
+
+    def describe_env(self) -> dict[str, Any]:
+        """For `RunMeta.env`."""
+        if not self.envs:
+            return {}
+        first = max(self.envs, key=lambda watched: (watched.n_envs, len(watched.objects)))
+        stacks = [layers.layer_names(stack) for watched in self.envs for stack in watched.stacks]
+        return {
+            "n_envs": first.n_envs,
+            "kind": first.kind,
+            "id": first.env_id,
+            "layers": layers.merge_stacks(sorted(stacks, key=len, reverse=True)),
+            "vector_layer": first.vector_layer,
+            "base_layers": list(dict.fromkeys(stack[-1] for stack in stacks if stack[-1] != first.vector_layer)),
+            "observation_bytes": first.observation_bytes,
+        }
+
+    def stop(self, reach_workers: bool) -> None:
+        """Close the last window and undo every patch."""
+        try:
+            if self._tracer is not None:
+                self._tracer.end()
+                if not self._tracer.has_begun:
+                    self._faults.note("gpu_trace took no trace: it needs torch on a CUDA device, and a second update")
+            for pool in self._pools if reach_workers else ():
+                pool.fetch(last=True)
+            self.close_window()
+        finally:
+            self.detach()
+            self.gpus.close()
+
+    def detach(self) -> None:
+        self.recorder.stop()
+        if self._remove_torch_hooks is not None:
+            self._remove_torch_hooks()

@@ -1,0 +1,85 @@
+"""The thread that closes windows on the clock, also while training hangs."""
+
+from __future__ import annotations
+
+import contextlib
+import random
+import threading
+import time
+from collections.abc import Callable
+from queue import Empty, SimpleQueue
+
+from rlprof_tracking.measure.meter import Meter
+from rlprof_tracking.records.faults import Faults
+
+_TICK_S = 0.5
+_GPU_POLL_S = (0.1, 0.2)  # irregular, so that it cannot keep time with the loop or with NVML's own period
+_COLLECT, _STOP = "collect", "stop"
+
+
+class Monitor:
+    """Calls `on_tick` after each look at the meter."""
+
+    def __init__(self, meter: Meter, faults: Faults, interval_s: float, on_tick: Callable[[], None]) -> None:
+        self._meter, self._faults, self._interval_s, self._on_tick = meter, faults, interval_s, on_tick
+        self._now_ns = meter.recorder.clock.now_ns
+        self._random = random.Random(0)
+        self.tick_s = _TICK_S
+        # Unlike an Event, this may be used from a signal handler.
+        self._requests: SimpleQueue[str | threading.Event] = SimpleQueue()
+        self._collecting = False
+        self._due_ns = 0
+        self._thread = threading.Thread(target=self._run, name="rlprof-monitor", daemon=True)
+
+    def start(self) -> None:
+        self._due_ns = self._now_ns() + int(self._interval_s * 1e9)
+        self._meter.recorder.on_full = self._ask_to_collect
+        self._thread.start()
+
+    def _ask_to_collect(self) -> None:
+        if not self._collecting:
+            self._collecting = True
+            self._requests.put(_COLLECT)
+
+    def flush(self, timeout_s: float) -> None:
+        """Close the open window, as a partial one unless it is due, and wait for the tick."""
+        if threading.current_thread() is not self._thread:
+            done = threading.Event()
+            self._requests.put(done)
+            done.wait(timeout_s)
+
+    def stop(self, timeout_s: float) -> None:
+        self._requests.put(_STOP)
+        if self._thread.is_alive() and threading.current_thread() is not self._thread:
+            self._thread.join(timeout_s)
+
+    def _run(self) -> None:
+        cpu_ns = time.thread_time_ns()
+        while True:
+            tick_s = min(self.tick_s, self._random.uniform(*_GPU_POLL_S)) if self._meter.gpus.gpus else self.tick_s
+            request = None
+            with contextlib.suppress(Empty):
+                request = self._requests.get(timeout=max(min(tick_s, (self._due_ns - self._now_ns()) / 1e9), 0.001))
+            if request == _STOP:
+                return
+            with self._faults.guard("close a window"):
+                before, cpu_ns = cpu_ns, time.thread_time_ns()
+                self._meter.add_overhead(cpu_ns - before)
+                self._look(request)
+                self._on_tick()
+            if isinstance(request, threading.Event):
+                request.set()
+
+    def _look(self, request: object) -> None:
+        now_ns, interval_ns = self._now_ns(), int(self._interval_s * 1e9)
+        if now_ns >= self._due_ns:
+            self._due_ns = now_ns + interval_ns
+            self._meter.close_window()
+        elif isinstance(request, threading.Event):
+            self._meter.close_window(partial=True)
+        elif request == _COLLECT:
+            self._meter.collect()
+        else:
+            self._meter.poll_gpus()
+        if request == _COLLECT:
+            self._collecting = False

@@ -1,0 +1,206 @@
+"""Running our code around a method without touching its object or its class.
+
+A patch swaps the function's `__code__` for a stub that looks `self`, or else the thread, up in a table.
+The usual ways all do harm:
+
+- An attribute on the instance is pickled with it, so checkpoints would need this package.
+- An attribute on the class misses bound methods that were cached earlier, and from Python 3.13 a class that was
+  changed 1000 times loses its attribute cache for good, which bursts would reach within minutes.
+
+While a patch is off, the function is exactly as it was. While it is on, cloudpickle may copy the function by value
+(for a class in `__main__`); the copy then holds an empty table, and simply calls the original code.
+"""
+
+from __future__ import annotations
+
+import functools
+import inspect
+import os
+import threading
+from collections.abc import Callable
+from types import CodeType, FunctionType, MethodType
+from typing import Any
+
+#: Called as `around(original, args, kwargs)` in place of the function.
+Around = Callable[[Callable[..., Any], tuple[Any, ...], dict[str, Any]], Any]
+
+_STUB = """
+def enclose({cells}):
+    def stub(*args, **kwargs):
+        {declare}
+        find = "<find>"
+        identify = "<id>"
+        thread = "<thread>"
+        original = "<original>"
+        around = (find(identify(args[0])) if args else None) or find(thread())
+        if around is None:
+            return original(*args, **kwargs)
+        return around(original, args, kwargs)
+    return stub
+"""
+
+
+@functools.cache
+def _stub_code(n_cells: int) -> CodeType:
+    # A function only accepts code with as many free variables as it has cells.
+    cells = ", ".join(f"cell{index}" for index in range(n_cells))
+    source = _STUB.format(cells=cells, declare=f"nonlocal {cells}" if cells else "")
+    scope: dict[str, Any] = {}
+    exec(compile(source, "<rlprof_tracking>", "exec"), scope)
+    code: CodeType = scope["enclose"](*[None] * n_cells).__code__
+    return code
+
+
+class _Table(dict[int, Around]):
+    def __reduce__(self) -> tuple[Any, ...]:
+        return dict, ()
+
+
+class _Patch:
+    """One function's stub, shared by all the patch sets that use the function."""
+
+    def __init__(self, function: FunctionType) -> None:
+        self.function = function
+        self.tables: dict[PatchSet, dict[int, Around]] = {}
+        self._code = function.__code__
+        self._table = _Table()
+        original = FunctionType(
+            self._code, function.__globals__, function.__name__, function.__defaults__, function.__closure__
+        )
+        original.__kwdefaults__ = function.__kwdefaults__
+        original.__qualname__ = function.__qualname__
+        original.__annotations__ = function.__annotations__
+        self._original = original
+        values = {"<find>": self._table.get, "<id>": id, "<thread>": threading.get_ident, "<original>": original}
+        stub = _stub_code(len(self._code.co_freevars))
+        constants = tuple(values.get(constant, constant) for constant in stub.co_consts)
+        self._stub = stub.replace(co_consts=constants, co_name=self._code.co_name)
+
+    def refresh(self) -> None:
+        """Make the function do what the patch sets that are on ask for."""
+        self._table.clear()
+        for owner, table in self.tables.items():
+            if owner.on:
+                shared = {key: _nest(table[key], self._table[key]) for key in table.keys() & self._table.keys()}
+                self._table.update(table)
+                self._table.update(shared)
+        function = self.function
+        if self._table and function.__code__ is self._code:
+            vars(function).setdefault("__wrapped__", self._original)  # keeps `inspect.signature` right
+            function.__code__ = self._stub
+        elif not self._table and function.__code__ is self._stub:
+            function.__code__ = self._code
+            if vars(function).get("__wrapped__") is self._original:
+                del vars(function)["__wrapped__"]
+
+
+def _nest(outer: Around, inner: Around) -> Around:
+    return lambda original, args, kwargs: outer(lambda *a, **k: inner(original, a, k), args, kwargs)
+
+
+# Functions belong to the whole process, so the record of their patches does too.
+_patches: dict[FunctionType, _Patch] = {}
+_lock = threading.RLock()
+
+
+class PatchSet:
+    """Patches that are switched and undone together."""
+
+    def __init__(self, on: bool = True) -> None:
+        self.on = on
+        self._patches: list[_Patch] = []
+        #: Holding the objects keeps their ids from being reused.
+        self._methods: list[tuple[object, str, Around, FunctionType]] = []
+        self._adapters: list[tuple[type, str, object]] = []
+
+    def method(self, target: object, name: str, around: Around) -> bool:
+        """Run `around` for `target.name(...)`. Returns whether there is such a method that can be patched."""
+        bound = getattr(target, name, None)
+        if isinstance(bound, FunctionType):  # set on the instance
+            return self.function(bound, around)
+        if callable(bound) and not isinstance(getattr(bound, "__func__", None), FunctionType):
+            bound = self._adapt(target, name)
+        if not isinstance(bound, MethodType) or not self._add(bound.__func__, id(bound.__self__), around):
+            return False
+        assert isinstance(bound.__func__, FunctionType)
+        self._methods.append((target, name, around, bound.__func__))
+        return True
+
+    def function(self, function: object, around: Around) -> bool:
+        """Run `around` for this thread's calls of `function`, by whatever name they reach it."""
+        return self._add(function, threading.get_ident(), around)
+
+    def switch(self, on: bool) -> None:
+        with _lock:
+            self.on = on
+            for patch in self._patches:
+                patch.refresh()
+
+    def follow_rewrites(self) -> None:
+        """Patch methods that were replaced: loading a model rewrites the classes that `__main__` defines."""
+        with _lock:
+            for entry in list(self._methods):
+                target, name, around, function = entry
+                now = getattr(getattr(target, name, None), "__func__", function)
+                if now is not function and now.__qualname__ == function.__qualname__:
+                    self._methods = [other for other in self._methods if other is not entry]
+                    self.method(target, name, around)
+
+    def undo(self) -> None:
+        with _lock:
+            for patch in self._patches:
+                patch.tables.pop(self, None)
+                patch.refresh()
+                if not patch.tables:
+                    _patches.pop(patch.function, None)
+            for cls, name, before in self._adapters:
+                if before is None:
+                    delattr(cls, name)
+                else:
+                    setattr(cls, name, before)
+            self._patches, self._methods, self._adapters = [], [], []
+
+    def _add(self, function: object, key: int, around: Around) -> bool:
+        if not isinstance(function, FunctionType) or function.__code__.co_flags & _SUSPENDS:
+            return False
+        with _lock:
+            if function not in _patches:
+                _patches[function] = _Patch(function)
+            patch = _patches[function]
+            if self not in patch.tables:
+                self._patches.append(patch)
+            patch.tables.setdefault(self, {})[key] = around
+            patch.refresh()
+        return True
+
+    def _adapt(self, target: object, name: str) -> object:
+        """Put a Python function in front of a compiled method, where its class allows that."""
+        cls = type(target)
+        compiled = inspect.getattr_static(cls, name, None)
+        if compiled is None or not hasattr(compiled, "__get__") or name in getattr(target, "__dict__", ()):
+            return None
+
+        def adapter(self: object, *args: Any, **kwargs: Any) -> Any:
+            return compiled.__get__(self, cls)(*args, **kwargs)
+
+        before = vars(cls).get(name)
+        try:
+            setattr(cls, name, adapter)
+        except TypeError:
+            return None
+        self._adapters.append((cls, name, before))
+        return getattr(target, name)
+
+
+_SUSPENDS = inspect.CO_GENERATOR | inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR
+
+
+def _undo_in_child() -> None:
+    global _lock
+    _lock = threading.RLock()  # another thread may have held it at the fork
+    for owner in {owner for patch in _patches.values() for owner in patch.tables}:
+        owner.undo()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_undo_in_child)
