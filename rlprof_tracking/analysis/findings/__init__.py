@@ -1,0 +1,24 @@
+"""What to change: pure rules over a run's steady state."""
+
+from __future__ import annotations
+
+from dataclasses import asdict
+from typing import Any
+
+from rlprof_tracking.analysis.figures import figures
+from rlprof_tracking.analysis.findings import env, hardware, loop, trends
+from rlprof_tracking.analysis.findings.base import Steady
+from rlprof_tracking.analysis.history import History
+from rlprof_tracking.records.meta import RunMeta
+
+_MIN_STEADY_NS = 200_000_000
+
+
+def find(meta: RunMeta, history: History) -> list[dict[str, Any]]:
+    """The findings, best gain first."""
+    ranks = history.steady_totals(meta.framework)
+    if not ranks or ranks[0].wall_ns < _MIN_STEADY_NS:
+        return []
+    run = Steady(meta, figures(ranks, meta), ranks, history.steady_series(meta.framework))
+    findings = [finding for module in (env, loop, trends, hardware) for rule in module.RULES for finding in rule(run)]
+    return [asdict(finding) for finding in sorted(findings, key=lambda finding: -(finding.max_speedup or 0))]

@@ -1,0 +1,54 @@
+"""What a rule is given, and what it gives."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from rlprof_tracking.analysis.phases import percent
+from rlprof_tracking.records.meta import RunMeta
+from rlprof_tracking.records.window import Window
+
+
+@dataclass(frozen=True)
+class Finding:
+    id: str
+    subject: str
+    evidence: dict[str, float]
+    advice: str
+    max_speedup: float | None
+
+
+def short(value: float) -> str:
+    return f"{value:,.0f}" if value >= 100 else f"{value:.3g}"
+
+
+def speedup_without(share_pct: float) -> float:
+    """How many times faster the run would be if a cost with this share of its time vanished."""
+    return 100 / max(100 - share_pct, 0.1)
+
+
+@dataclass(frozen=True)
+class Steady:
+    """A run without its warm-up."""
+
+    meta: RunMeta
+    figures: dict[str, Any]
+    ranks: Sequence[Window]
+    series: Sequence[Window]
+
+    def phase(self, name: str) -> dict[str, Any]:
+        stats: dict[str, Any] = self.figures["phase_stats"].get(name, {})
+        return stats
+
+    def share_pct(self, name: str) -> float:
+        return float(self.phase(name).get("time_fraction_pct", 0.0))
+
+    def parts_pct(self, name: str) -> dict[str, float]:
+        parts = self.phase(name).get("parts", {})
+        return {part: percent(ms, self.figures["total_time_ms"]) for part, ms in parts.items()}
+
+    def call_ms(self, name: str) -> float:
+        calls = sum(window.phase_calls.get(name, 0) for window in self.ranks)
+        return sum(window.phase_ns.get(name, 0) for window in self.ranks) / max(calls, 1) / 1e6

@@ -1,0 +1,88 @@
+"""Findings about the work around acting and learning."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+from rlprof_tracking.analysis.findings.base import Finding, Steady, short, speedup_without
+from rlprof_tracking.analysis.phases import percent
+
+# id, phase, least share of the run in %, least ms a call, what to do
+_HEAVY_PHASES = (
+    (
+        "eval_heavy", "eval", 20, 1.0,
+        "Evaluate less often or for fewer episodes (eval_freq, n_eval_episodes; in Lightning, val_check_interval and "
+        "limit_val_batches), or evaluate saved checkpoints in another process.",
+    ),
+    (
+        "checkpoint_heavy", "checkpoint", 10, 1.0,
+        "Save less often (save_freq; every_n_train_steps), leave the replay buffer out, and write to a local disk.",
+    ),
+    (
+        "logging_heavy", "logging", 10, 1.0,
+        "Log less often (log_interval; log_every_n_steps), and keep videos and histograms out of routine logs.",
+    ),
+    (
+        "slow_buffer", "buffer_sample", 20, 0.5,
+        "Keep the buffer in preallocated arrays and sample with one indexing operation, not a Python loop; store "
+        "images as uint8; or make fewer updates with larger batches.",
+    ),
+    (
+        "slow_buffer", "buffer_add", 20, 0.5,
+        "Write into preallocated arrays, and avoid deep copies and transfers between devices at each step.",
+    ),
+    (
+        "data_bound", "data_wait", 25, 1.0,
+        "Load in the background (num_workers, persistent_workers=True, pin_memory=True), or preprocess the data once.",
+    ),
+)  # fmt: skip
+
+
+def heavy_phases(run: Steady) -> Iterator[Finding]:
+    for name, phase, least_pct, least_ms, fix in _HEAVY_PHASES:
+        share, ms = run.share_pct(phase), run.call_ms(phase)
+        if share >= least_pct and ms >= least_ms:
+            advice = f"{phase} takes {short(ms)} ms a call, {share:.0f} % of the run. {fix}"
+            yield Finding(name, phase, {"time_fraction_pct": share, "ms_per_call": ms}, advice, speedup_without(share))
+
+
+def slow_callback(run: Steady) -> Iterator[Finding]:
+    for name, share in run.parts_pct("callbacks").items():
+        if share >= 15:
+            advice = f"{name} takes {share:.0f} % of the run. Let it act only every N steps, or in another thread."
+            yield Finding("slow_callback", name, {"time_fraction_pct": share}, advice, speedup_without(share))
+
+
+def rank_straggler(run: Steady) -> Iterator[Finding]:
+    """Ranks wait for each other in `backward`, so the slow one is the one that waits least."""
+    if len(run.ranks) < 2:
+        return
+    shares = {}
+    for window in run.ranks:
+        times = {**window.phase_ns, "backward": window.part_ns.get("update/backward", 0)}
+        times["update"] = times.get("update", 0) - times["backward"]
+        shares[window.rank] = {name: percent(time, window.wall_ns) for name, time in times.items()}
+
+    def excess(rank: int, phase: str) -> float:
+        others = [times.get(phase, 0.0) for other, times in shares.items() if other != rank]
+        return shares[rank][phase] - sum(others) / len(others)
+
+    rank = min(shares, key=lambda rank: shares[rank]["backward"])
+    if excess(rank, "backward") <= -10:
+        suspects = [(rank, phase) for phase in shares[rank] if phase != "backward"]
+    else:  # a loop that reduces gradients by hand waits in a place that we cannot know, but not in these
+        suspects = [(rank, phase) for rank in shares for phase in shares[rank] if phase in _NEVER_WAITING]
+    if suspects:
+        rank, phase = max(suspects, key=lambda suspect: excess(*suspect))
+        if (extra := excess(rank, phase)) >= 10:
+            advice = (
+                f"Rank {rank} spends {shares[rank][phase]:.0f} % of its time in {phase}, {extra:.0f} points more than "
+                "the others, which wait for it. Check its share of the data, its disk and its cores."
+            )
+            evidence = {"rank": rank, "time_fraction_pct": shares[rank][phase], "excess_pct": extra}
+            yield Finding("rank_straggler", f"rank {rank}", evidence, advice, speedup_without(extra))
+
+
+_NEVER_WAITING = ("env_step", "env_reset", "inference", "buffer_add", "buffer_sample", "data_wait")
+
+RULES = (heavy_phases, slow_callback, rank_straggler)

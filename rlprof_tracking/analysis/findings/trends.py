@@ -1,0 +1,66 @@
+"""Findings about how a run changes, from its first, middle and last third."""
+
+from __future__ import annotations
+
+import statistics
+from collections.abc import Iterator, Sequence
+from itertools import pairwise
+
+from rlprof_tracking.analysis.findings.base import Finding, Steady, short, speedup_without
+from rlprof_tracking.analysis.phases import percent
+from rlprof_tracking.records.window import Window, add_windows
+
+
+def _thirds(series: Sequence[Window]) -> list[Sequence[Window]]:
+    size = len(series) // 3
+    return [series[:size], series[size:-size], series[-size:]] if size else []
+
+
+def slowdown(run: Steady) -> Iterator[Finding]:
+    thirds = [add_windows(part) for part in _thirds(run.series)]
+    if not thirds:
+        return
+    costs = {}
+    for phase in thirds[0].phase_ns:
+        calls = [third.env_steps if phase == "other" else third.phase_calls.get(phase, 0) for third in thirds]
+        # Evaluations rightly get longer as the agent learns.
+        if phase != "eval" and min(calls) >= 3 and thirds[0].phase_ns[phase]:
+            costs[phase] = [third.phase_ns.get(phase, 0) / n / 1e6 for third, n in zip(thirds, calls, strict=True)]
+    growth = {phase: late / early for phase, (early, _, late) in costs.items()}
+    for phase, (early, middle, late) in costs.items():
+        # A busy machine slows every phase alike.
+        usual = statistics.median([factor for other, factor in growth.items() if other != phase] or [1.0])
+        if growth[phase] < max(1.8, 1.4 * usual) or not early < middle < 1.1 * late:
+            continue
+        share = percent(thirds[2].phase_ns[phase], thirds[2].wall_ns) * (1 - early / late)
+        if share >= 20:
+            advice = (
+                f"{phase} has slowed from {short(early)} to {short(late)} ms a call. Look there for something that "
+                "grows: a list that is appended to and scanned, objects never removed from a scene, a graph kept alive."
+            )
+            evidence = {"early_ms_per_call": early, "late_ms_per_call": late, "growth_factor": growth[phase]}
+            yield Finding("slowdown", phase, evidence, advice, speedup_without(share))
+
+
+def memory_growth(run: Steady) -> Iterator[Finding]:
+    series = [window for window in run.series if "host_memory_bytes" in window.peaks]
+    if len(series) < 4:
+        return
+    if "buffer_bytes" not in series[-1].peaks and (run.phase("buffer_add") or run.phase("buffer_sample")):
+        return  # a buffer of unknown size may be filling
+    points = [series[0], *(part[-1] for part in _thirds(series[1:]))]
+    mb = [(point.peaks["host_memory_bytes"] - point.peaks.get("buffer_bytes", 0)) / 1e6 for point in points]
+    grown = mb[-1] - mb[0]
+    steps = [after - before for before, after in pairwise(mb)]
+    buffer_mb = (points[-1].peaks.get("buffer_bytes", 0) - points[0].peaks.get("buffer_bytes", 0)) / 1e6
+    if grown >= max(50.0, 0.05 * mb[0], 0.25 * buffer_mb) and min(steps) >= grown / 10:
+        per_hour = grown / sum(window.wall_ns for window in series[1:]) * 3.6e12
+        advice = (
+            f"Memory has grown steadily by {grown:,.0f} MB ({per_hour:,.0f} MB an hour), beyond any known replay "
+            "buffer. Look for lists of observations, infos or losses that are never cleared, and tensors kept "
+            "without detach()."
+        )
+        yield Finding("memory_growth", "host_memory", {"growth_mb": grown, "mb_per_hour": per_hour}, advice, None)
+
+
+RULES = (slowdown, memory_growth)

@@ -1,0 +1,67 @@
+"""A GPU's utilisation by phase, from the best source that a window has: a trace, or else the fit of NVML's readings.
+
+Keys of `Window.gpu_trace`: `stretches`, `discarded`, `cost_ns`, and for each phase `calls/<p>` and, in ns,
+`wall/<p>`, `during/<p>` and `launched/<p>`.
+"""
+
+from __future__ import annotations
+
+from typing import Any
+
+from rlprof_tracking.analysis.gpu_fit import PhaseUtil, fit_phases, with_joint
+from rlprof_tracking.analysis.phases import percent
+from rlprof_tracking.records.window import Window
+
+_MAX_STRETCH = 3.0
+
+
+def gpu_phase_util(window: Window, avg_util_pct: float | None) -> PhaseUtil:
+    found = {}
+    if avg_util_pct is not None:
+        fit = fit_phases(window.gpu_fit, window.phase_ns, avg_util_pct)
+        found = {name: (util, fit.error_pct[name]) for name, util in fit.util_pct.items()}
+    for name in _traced_phases(window):
+        traced = percent(window.gpu_trace.get(f"during/{name}", 0), window.gpu_trace[f"wall/{name}"])
+        # Tracing slows the host and not the kernels, so the same GPU time fills more of an untraced call.
+        util = min(100.0, traced * _stretch(window, name))
+        found[name] = (util, util - traced + 1.0)
+    if avg_util_pct is None:
+        return PhaseUtil(
+            {name: item[0] for name, item in found.items()}, {name: item[1] for name, item in found.items()}
+        )
+    return with_joint(found, window.phase_ns, avg_util_pct)
+
+
+def _traced_phases(window: Window) -> list[str]:
+    return [name for name in window.phase_ns if window.gpu_trace.get(f"wall/{name}")]
+
+
+def _stretch(window: Window, phase: str) -> float:
+    """How many times longer a traced call took than an untraced one."""
+    calls, wall = window.gpu_trace.get(f"calls/{phase}", 0), window.gpu_trace[f"wall/{phase}"]
+    other_calls, other_wall = window.phase_calls.get(phase, 0) - calls, window.phase_ns[phase] - wall
+    if min(calls, other_calls, other_wall) <= 0:
+        return 1.0
+    return min(max((wall / calls) / (other_wall / other_calls), 1.0), _MAX_STRETCH)
+
+
+def trace_report(window: Window) -> dict[str, Any]:
+    """What the traced stretches held, and what they cost."""
+    trace, phases = window.gpu_trace, _traced_phases(window)
+    traced = sum(trace[f"wall/{name}"] for name in phases)
+    untraced = sum(trace[f"wall/{name}"] / _stretch(window, name) for name in phases)
+    return {
+        "stretches": trace.get("stretches", 0),
+        "discarded": trace.get("discarded", 0),
+        "traced_ms": traced / 1e6,
+        "slowdown_pct": percent(traced - untraced, untraced) if phases else None,
+        "cost_ms": (trace.get("cost_ns", 0) + traced - untraced) / 1e6,
+        "phases": {
+            name: {
+                "traced_ms": trace[f"wall/{name}"] / 1e6,
+                "busy_during_ms": trace.get(f"during/{name}", 0) / 1e6,
+                "busy_launched_ms": trace.get(f"launched/{name}", 0) / 1e6,
+            }
+            for name in sorted(phases)
+        },
+    }

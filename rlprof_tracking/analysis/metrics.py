@@ -1,0 +1,148 @@
+"""Windows as trackers and alert rules see them: flat metrics under the public keys."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import replace
+from typing import Any
+
+from rlprof_tracking.analysis.compute import compute_report, spending, spent_pct
+from rlprof_tracking.analysis.figures import figures, steps_per_s, wasted_pct
+from rlprof_tracking.analysis.history import History
+from rlprof_tracking.records import keys
+from rlprof_tracking.records.meta import RunMeta
+from rlprof_tracking.records.update import Update
+from rlprof_tracking.records.window import Window, add_windows
+
+
+def flat_metrics(ranks: Sequence[Window], result: dict[str, Any], meta: RunMeta) -> dict[str, float]:
+    """`result`, the figures of `ranks`, by key without a prefix."""
+    metrics = {name: result.get(name) for name in keys.WINDOW_KEYS}
+    for name, stats in result["phase_stats"].items():
+        metrics[f"time_fraction_pct/{name}"] = stats["time_fraction_pct"]
+        metrics[f"util_pct/{name}"] = stats["avg_util_pct"]
+    for name, value in wasted_pct(result, keys.UNRESOLVED).items():
+        metrics[f"wasted_pct/{name}"] = value
+    env = result.get("env", {})
+    for layer in env.get("wrappers", ()):
+        metrics[f"{keys.LAYER_FAMILY}/{layer['name']}"] = layer["overhead_ms"]
+    for name, value in env.get("step_time_ms", {}).items():
+        metrics[f"env_step_{name}_ms"] = value
+    metrics["host_memory_mb"] = sum(window.peaks.get("host_memory_bytes", 0) for window in ranks) / 1e6 or None
+    metrics["gpu_memory_mb"] = max(window.peaks.get("gpu_memory_bytes", 0) for window in ranks) / 1e6 or None
+    if powers := [sum(w.gpu_energy_mj.values()) * 1e6 / w.wall_ns for w in ranks if w.gpu_energy_mj and w.wall_ns]:
+        metrics["gpu_power_w"] = sum(powers)
+    if len(ranks) > 1:
+        metrics.update(_spread([figures([window], meta) for window in ranks]))
+    return {name: float(value) for name, value in metrics.items() if value is not None}
+
+
+def _spread(ranks: Sequence[dict[str, Any]]) -> dict[str, float]:
+    spread = {}
+    for figure, key in (("idle_fraction_pct", "ranks/idle_fraction_{}_pct"), ("steps_per_s", "ranks/steps_per_s_{}")):
+        if values := [rank[figure] for rank in ranks if rank[figure] is not None]:
+            spread.update({key.format("min"): min(values), key.format("max"): max(values)})
+    for name in sorted({name for rank in ranks for name in rank["phase_stats"]}):
+        shares = [rank["phase_stats"].get(name, {}).get("time_fraction_pct", 0.0) for rank in ranks]
+        spread[f"ranks/time_fraction_spread_pct/{name}"] = max(shares) - min(shares)
+    return spread
+
+
+def run_metrics(meta: RunMeta, history: History) -> tuple[dict[str, float], dict[str, str]]:
+    """The numbers and the texts of the whole run so far, by key without a prefix."""
+    ranks = history.totals()
+    result = figures(ranks, meta)
+    compute = compute_report(ranks, meta)
+    whole = {
+        **compute,
+        "total_time_ms": result["total_time_ms"],
+        "steady_steps_per_s": steps_per_s(history.steady_totals(meta.framework)),
+        "budget_spent_pct": spent_pct(meta.budget, spending(ranks))[0] if meta.budget else None,
+        "alerts": history.alert_count,
+    }
+    metrics = flat_metrics(ranks, result, meta)
+    metrics.update({name: float(whole[name]) for name in keys.RUN_KEYS if whole.get(name) is not None})
+    texts = {
+        "bottleneck_phase": result["bottleneck_phase"],
+        "bottleneck_wrapper": result.get("env", {}).get("bottleneck"),
+        "gpu_model": compute.get("gpu_model"),
+        "currency": compute.get("currency"),
+    }
+    return metrics, {name: text for name, text in texts.items() if text}
+
+
+def run_params(meta: RunMeta) -> dict[str, Any]:
+    """The run's settings, under complete keys."""
+    params = {
+        "run_name": meta.name,
+        "framework": meta.framework,
+        "device": meta.device,
+        "cpu_cores": meta.cores,
+        "world_size": meta.world_size,
+        "gpu_count": len(meta.gpus) or None,
+        "env_id": meta.env.get("id"),
+        "n_envs": meta.env.get("n_envs"),
+        "env_kind": meta.env.get("kind"),
+        **meta.settings,
+    }
+    for group, values in (("version", meta.versions), ("slurm", meta.slurm), ("budget", meta.budget)):
+        params.update({f"{group}/{name}": value for name, value in values.items()})
+    return {keys.PREFIX + name: value for name, value in params.items() if value is not None}
+
+
+class Feed:
+    """Adds windows to a history, and makes an update of each one that rank 0 closed on time."""
+
+    def __init__(self, meta: RunMeta, history: History) -> None:
+        self._meta, self._history = meta, history
+        self._waiting: dict[int, Window] = {}
+        self._used: dict[int, Window] = {}
+        self.window_ns = 0  #: the length of the last update's window
+        self.bottleneck: str | None = None  #: and its bottleneck
+
+    def add(self, window: Window, wanted: bool = True) -> Update | None:
+        self._history.add(window)
+        before = self._waiting.get(window.rank)
+        self._waiting[window.rank] = add_windows([before, window]) if before else window
+        if window.rank or window.partial:
+            return None
+        # Ranks close their windows at slightly different times, so a rank's last one may stand in once more.
+        latest, self._used, self._waiting = {**self._used, **self._waiting}, self._waiting, {}
+        if not wanted:
+            return None
+        ranks, totals = [latest[rank] for rank in sorted(latest)], self._history.totals()
+        result = figures(ranks, self._meta)
+        self.window_ns, self.bottleneck = ranks[0].wall_ns, result["bottleneck_phase"]
+        metrics = {f"time_fraction_pct/{name}": 0.0 for name in totals[0].phase_ns}
+        metrics.update(flat_metrics(ranks, result, self._meta))
+        whole, texts = run_metrics(self._meta, self._history)
+        metrics.update({f"run/{name}": value for name, value in whole.items()})
+        update = Update(
+            self._history.update_count - 1,
+            sum(total.step for total in totals),
+            window.unix_ms,
+            {keys.PREFIX + name: value for name, value in metrics.items()},
+            {keys.RUN_PREFIX + name: text for name, text in texts.items()},
+        )
+        return self._with_alerts(update, window.alerts)
+
+    def add_alerts(self, update: Update, alerts: Sequence[Any]) -> Update:
+        """For alerts that the update's own metrics have raised."""
+        self._history.add_alerts(alerts)
+        return self._with_alerts(update, alerts)
+
+    def _with_alerts(self, update: Update, alerts: Sequence[Any]) -> Update:
+        count = {
+            f"{keys.PREFIX}alerts": float(len(alerts)),
+            f"{keys.RUN_PREFIX}alerts": float(self._history.alert_count),
+        }
+        return replace(update, metrics={**update.metrics, **count}, alerts=tuple(alerts))
+
+
+def replay(meta: RunMeta, windows: Iterable[Window], start: int = 0) -> Iterator[Update]:
+    """The updates of a stored run, from index `start` on."""
+    history = History()
+    feed = Feed(meta, history)
+    for window in windows:
+        if update := feed.add(window, wanted=history.update_count >= start):
+            yield update

@@ -1,0 +1,94 @@
+"""Alert rules: parsing them, and following one over a run's windows."""
+
+from __future__ import annotations
+
+import difflib
+import math
+import operator
+import re
+from dataclasses import dataclass
+
+from rlprof_tracking.records import keys
+
+_COMPARISONS = {">": operator.gt, ">=": operator.ge, "<": operator.lt, "<=": operator.le}
+_FAMILIES = (*keys.PHASE_FAMILIES, keys.LAYER_FAMILY)
+#: A fired rule is armed again once its value is this far on the safe side, as a share of the threshold,
+_REARM_MARGIN = 0.05
+#: or on the safe side at all for this many windows in a row.
+_REARM_WINDOWS = 6
+
+
+@dataclass(frozen=True)
+class Rule:
+    text: str
+    key: str  #: without "rlprof/"
+    comparison: str
+    threshold: float
+
+    def is_breached(self, value: float) -> bool:
+        return bool(_COMPARISONS[self.comparison](value, self.threshold))
+
+
+def parse_rule(text: object) -> Rule:
+    """Raises `ValueError` that names what is wrong, and the nearest valid key."""
+    match = re.fullmatch(r"([^<>=]+)([<>]=?)([^<>=]+)", text) if isinstance(text, str) and len(text) < 500 else None
+    if match is None:
+        raise ValueError(f"the rule {text!r:.100} is not KEY, one of > >= < <=, NUMBER, like 'idle_fraction_pct > 60'")
+    key, comparison, number = (group.strip() for group in match.groups())
+    try:
+        threshold = float(number.removesuffix("%"))
+    except ValueError:
+        threshold = math.nan
+    if not math.isfinite(threshold):
+        raise ValueError(f"the rule {text!r} ends in {number!r}, which is not a number")
+    return Rule(" ".join(match.string.split()), _checked_key(key.removeprefix(keys.PREFIX)), comparison, threshold)
+
+
+def _checked_key(key: str) -> str:
+    scope = "run/" if key.startswith("run/") or key in keys.RUN_KEYS else ""
+    name = key.removeprefix("run/")
+    if name in keys.WINDOW_KEYS or name in keys.RUN_KEYS:
+        return scope + name
+    family, _, subject = name.rpartition("/")
+    if family in _FAMILIES and subject:
+        # Users name phases freely, so only a near miss of one of ours counts as a typo. Quotes overrule that.
+        near = difflib.get_close_matches(subject.lower(), keys.PHASES, 1, 0.82) if family != keys.LAYER_FAMILY else []
+        if near and subject not in keys.PHASES and subject[0] not in "\"'":
+            raise ValueError(
+                f"unknown key {key!r}; did you mean '{family}/{near[0]}'? "
+                f'For a phase of your own, write {family}/"{subject}"'
+            )
+        return scope + family + "/" + keys.safe_name(subject.strip("\"'"))
+    known = [*keys.WINDOW_KEYS, *keys.RUN_KEYS, *(f"{item}/{subject if family else 'env_step'}" for item in _FAMILIES)]
+    raise ValueError(f"unknown key {key!r}; did you mean '{difflib.get_close_matches(name, known, 1, 0)[0]}'?")
+
+
+class RuleState:
+    """Fires once for each episode of breach."""
+
+    def __init__(self, rule: Rule, for_s: float) -> None:
+        self.rule = rule
+        self.measured = False
+        self._for_s = for_s
+        self._breached_s = 0.0
+        self._fired = False
+        self._safe_windows = 0
+        self._margin = _REARM_MARGIN * abs(rule.threshold)
+        if "_pct" in rule.key and rule.comparison.startswith("<"):
+            self._margin = min(self._margin, (100 - rule.threshold) / 2)
+
+    def fires(self, value: float | None, window_s: float) -> bool:
+        if value is None:
+            return False
+        self.measured = True
+        if self.rule.is_breached(value):
+            self._safe_windows = 0
+            self._breached_s += window_s
+            fires = not self._fired and self._breached_s >= self._for_s
+            self._fired |= fires
+            return fires
+        self._breached_s = 0.0
+        self._safe_windows += 1
+        if abs(value - self.rule.threshold) >= self._margin or self._safe_windows >= _REARM_WINDOWS:
+            self._fired = False
+        return False

@@ -1,0 +1,41 @@
+"""A run's summary: the content of `summary.json`."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from rlprof_tracking.analysis.compute import budget_report, compute_report
+from rlprof_tracking.analysis.figures import figures, steps_per_s
+from rlprof_tracking.analysis.findings import find
+from rlprof_tracking.analysis.gpu_phases import trace_report
+from rlprof_tracking.analysis.history import History
+from rlprof_tracking.records.meta import FORMAT_VERSION, RunMeta
+from rlprof_tracking.records.window import add_windows
+
+
+def summarise(meta: RunMeta, history: History) -> dict[str, Any]:
+    ranks, steady = history.totals(), history.steady_totals(meta.framework)
+    summary = {
+        "format_version": FORMAT_VERSION,
+        "name": meta.name,
+        "status": meta.status,
+        "device": meta.device,
+        **figures(ranks, meta),
+        "warmup_ms": (ranks[0].wall_ns - (steady[0].wall_ns if steady else 0)) / 1e6,
+        "steady_steps_per_s": steps_per_s(steady),
+    }
+    if meta.world_size > 1:
+        summary["ranks"] = {str(window.rank): figures([window], meta) for window in ranks}
+    if any(window.gpu_trace for window in ranks):
+        summary["gpu_trace"] = trace_report(add_windows(ranks))
+    if meta.budget:
+        summary["budget"] = budget_report(ranks, steady, meta)
+    summary.update(
+        findings=find(meta, history),
+        alerts=[dict(alert) for alert in history.alerts],
+        compute=compute_report(ranks, meta),
+        settings=dict(meta.settings),
+        tags=dict(meta.tags),
+        notes=list(meta.notes),
+    )
+    return summary

@@ -1,0 +1,78 @@
+"""A run's summary as short tables."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+from rlprof_tracking.report.text import console, duration, number, pct, printable, table
+from rlprof_tracking.report.verdict import device_kind, gain, verdict
+
+
+def print_summary(summary: Mapping[str, Any], report: Path | None) -> None:
+    out = console()
+
+    def say(text: str, style: str | None = None) -> None:
+        out.print(printable(text).encode(out.encoding, "replace").decode(out.encoding), style=style, soft_wrap=True)
+
+    out.print()
+    pace = f"{summary['env_steps']:,} steps in {duration(summary['total_time_ms'])}"
+    say(f"rlprof: {summary['name']} ({summary['status']}): {pace}, {number(summary['steps_per_s'])} steps/s", "bold")
+    if summary["phase_stats"]:
+        out.print(table(["phase", "time", "share", f"{device_kind(summary)} use", "calls"], _phase_rows(summary)))
+    if env := summary.get("env"):
+        rows = [
+            (
+                layer["name"],
+                number(layer["overhead_ms"]),
+                pct(layer["overhead_pct"]),
+                number(layer["mean_cumulative_ms"]),
+            )
+            for layer in env["wrappers"]
+        ]
+        out.print()
+        out.print(table([f"env layer (n_envs={env['n_envs']})", "own ms/step", "share", "with inner"], rows))
+    if ranks := summary.get("ranks"):
+        rank_rows = [
+            (rank, item["slowest_phase"], number(item["steps_per_s"]), pct(item["idle_fraction_pct"]))
+            for rank, item in ranks.items()
+        ]
+        out.print()
+        out.print(table(["rank", "slowest phase", "steps/s", "idle"], rank_rows, text_columns=2))
+    out.print()
+    say(" ".join(verdict(summary)), "bold")
+    if joint := summary.get("joint_util"):
+        say(f"Together, {', '.join(joint['phases'])} use the GPU {joint['avg_util_pct']:.0f} % of their time.")
+    for finding in summary["findings"]:
+        say(f"- {', '.join(filter(None, (finding['id'], gain(finding))))}: {finding['advice']}")
+    for line in (*_spending(summary), *(f"Note: {note}." for note in summary["notes"])):
+        say(line)
+    if report is not None:
+        say(f"Report: {report}")
+
+
+def _phase_rows(summary: Mapping[str, Any]) -> Iterator[tuple[str, ...]]:
+    for name, stats in sorted(summary["phase_stats"].items(), key=lambda item: -item[1]["total_time_ms"]):
+        util = pct(stats["avg_util_pct"])
+        if "util_error_pct" in stats:
+            util = f"{stats['avg_util_pct']:.0f} +/- {stats['util_error_pct']:.0f} %"
+        calls = "" if stats["calls"] is None else f"{stats['calls']:,}"
+        yield name, duration(stats["total_time_ms"]), pct(stats["time_fraction_pct"]), util, calls
+        for part, ms in stats.get("parts", {}).items():
+            yield f"  {part}", duration(ms), pct(100 * ms / summary["total_time_ms"]), "", ""
+
+
+def _spending(summary: Mapping[str, Any]) -> Iterator[str]:
+    compute = summary["compute"]
+    used = []
+    if "gpu_hours" in compute:
+        used.append(f"{number(compute['gpu_hours'])} GPU hours")
+    if "cost" in compute:
+        used.append(f"cost {number(compute['cost'], compute.get('currency', ''))}")
+    if budget := summary.get("budget"):
+        used.append(f"{budget['spent_pct']:.0f} % of the budget")
+    if used:
+        yield f"Used: {', '.join(used)}."
+    if alerts := summary["alerts"]:
+        yield f"Alerts: {len(alerts)}, the last for {alerts[-1]['rule']}."
