@@ -1,0 +1,91 @@
+"""Turns the `trackers` option into trackers, joining what the script already uses."""
+
+from __future__ import annotations
+
+import difflib
+import sys
+from collections.abc import Iterable, Iterator, Sequence
+from types import FrameType
+from typing import Any
+
+from rlprof_tracking.trackers.base import Tracker, name_of, require
+from rlprof_tracking.trackers.mlflow import MlflowTracker
+from rlprof_tracking.trackers.tensorboard import TensorBoardTracker
+from rlprof_tracking.trackers.wandb import WandbTracker
+
+BY_NAME: dict[str, type[MlflowTracker | WandbTracker | TensorBoardTracker]] = {
+    "mlflow": MlflowTracker,
+    "wandb": WandbTracker,
+    "tensorboard": TensorBoardTracker,
+}
+_NATIVE = {"SummaryWriter", "TensorBoardLogger", "MLFlowLogger", "WandbLogger", "ActiveRun", "Run"}
+
+
+def check_choices(option: object) -> tuple[Any, ...]:
+    """The option as a tuple. Raises for an unknown name or a missing library."""
+    choices = tuple(option) if isinstance(option, (list, tuple)) else () if option is None else (option,)
+    for choice in choices:
+        if not isinstance(choice, str):
+            if not isinstance(choice, Tracker) and not _class_names(choice) & _NATIVE:
+                raise TypeError(f"trackers: {choice!r} is not a tracker; it needs open(), send() and close()")
+        elif choice in BY_NAME:
+            require(choice)
+        elif choice != "auto":
+            nearest = difflib.get_close_matches(choice.lower(), [*BY_NAME, "auto"], 1, 0)[0]
+            raise ValueError(f"trackers: unknown tracker {choice!r}; did you mean {nearest!r}?")
+    return choices
+
+
+def _class_names(value: object) -> set[str]:
+    return {cls.__name__ for cls in type(value).__mro__}
+
+
+def _join(native: Any) -> Tracker | None:
+    """The tracker for another library's own run, writer or logger."""
+    names = _class_names(native)
+    if "SummaryWriter" in names:
+        return TensorBoardTracker(native)
+    if "TensorBoardLogger" in names:
+        return TensorBoardTracker(native.experiment)
+    if "MLFlowLogger" in names:
+        return MlflowTracker(native.run_id, native.experiment.tracking_uri)
+    if "WandbLogger" in names:
+        return None if getattr(native.experiment, "disabled", False) else WandbTracker(native.experiment)
+    if "Run" in names:
+        return MlflowTracker(native.info.run_id) if hasattr(native, "info") else WandbTracker(native)
+    return None
+
+
+def choose(choices: Sequence[Any], hosts: Iterable[Any] = ()) -> list[Tracker]:
+    """Call this on the training thread, to which MLflow's active run belongs.
+
+    Args:
+        hosts: The training framework's writers and loggers.
+    """
+    chosen = [item if isinstance(item, Tracker) else _join(item) for item in choices if not isinstance(item, str)]
+    trackers = [tracker for tracker in chosen if tracker is not None]
+    names = [choice for choice in choices if isinstance(choice, str)]
+    if not names:
+        return trackers
+    found = [*map(_join, hosts), MlflowTracker.active(), WandbTracker.active()]
+    in_use = {name_of(tracker): tracker for tracker in reversed(found) if tracker is not None}
+    for name in BY_NAME:
+        if (name in names or ("auto" in names and name in in_use)) and name not in map(name_of, trackers):
+            trackers.append(in_use.get(name) or BY_NAME[name]())
+    wandb, board = in_use.get("wandb"), in_use.get("tensorboard")
+    # Synced rows come in bursts, so few of our values would find a row to ride on; through the writer all arrive.
+    if isinstance(wandb, WandbTracker) and wandb.syncs_tensorboard and board is not None:
+        wandb.synced = (board, board not in trackers)
+    return trackers
+
+
+def writers_in_scope() -> Iterator[Any]:
+    """Open TensorBoard writers that the calling code holds in a variable."""
+    if not {"torch.utils.tensorboard", "tensorboardX"} & sys.modules.keys():
+        return
+    frame: FrameType | None = sys._getframe(1)
+    while frame is not None:
+        for value in [*frame.f_locals.values(), *frame.f_globals.values()]:
+            if "SummaryWriter" in _class_names(value) and getattr(value, "all_writers", None):
+                yield value
+        frame = frame.f_back
