@@ -1,0 +1,30 @@
+"""`rlprof report`."""
+
+from __future__ import annotations
+
+import argparse
+
+from rlprof_tracking.cli.output import add_json_flag, print_json, warn
+from rlprof_tracking.records.folder import REPORT
+from rlprof_tracking.report.terminal import print_summary
+from rlprof_tracking.run import load_run
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("run", metavar="RUN", help="a run folder; the run may still be going")
+    add_json_flag(parser)
+
+
+def execute(args: argparse.Namespace) -> int:
+    run = load_run(args.run)
+    summary, report = run.summary(), None
+    try:
+        run.write_derived(summary)
+        report = run.run_dir / REPORT
+    except OSError as error:
+        warn(f"could not rebuild the report: {error}")
+    if args.json:
+        print_json(summary)
+    else:
+        print_summary(summary, report)
+    return 0

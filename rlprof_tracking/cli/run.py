@@ -1,0 +1,71 @@
+"""`rlprof run`: the script runs in this process, so its exit status and its signals are the command's."""
+
+from __future__ import annotations
+
+import argparse
+import importlib.util
+import os
+import runpy
+import sys
+from pathlib import Path
+
+from rlprof_tracking import options
+from rlprof_tracking.cli.output import warn
+from rlprof_tracking.cli.profiler_flags import add_profiler_flags, profiler_options
+from rlprof_tracking.launch import Launch
+from rlprof_tracking.measure.exits import status_after
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.usage = "%(prog)s [options] (SCRIPT | -m MODULE) [its arguments]"
+    add_profiler_flags(parser)
+    parser.add_argument("-m", dest="module", nargs=argparse.REMAINDER, help="run a module, as python -m does")
+    parser.add_argument("script", nargs=argparse.REMAINDER, help="a Python script and its arguments")
+
+
+def execute(args: argparse.Namespace) -> int:
+    is_module = args.module is not None
+    # argparse hands a "--" among the module's arguments, and all after it, to the positional.
+    words = [*args.module, *args.script] if is_module else args.script[args.script[:1] == ["--"] :]
+    if words[:1] == ["-m"]:
+        is_module, words = True, words[1:]
+    if not words:
+        raise ValueError("name a script or -m MODULE to run")
+    target = words[0]
+    sys.path.insert(0, os.getcwd() if is_module else str(Path(target).resolve().parent))
+    if is_module and importlib.util.find_spec(target.partition(".")[0]) is None:
+        raise ValueError(f"there is no module {target!r}")
+    if not is_module and not Path(target).is_file():
+        hint = "; give the script itself, without the interpreter" if Path(target).name.startswith("python") else ""
+        raise ValueError(f"there is no script {target!r}{hint}")
+    options.overrides.update(profiler_options(args))
+    options.check_options({})
+
+    launch = Launch([sys.executable, "-m", "rlprof_tracking", *sys.argv[1:]])
+    launch.install()
+    sys.argv = words
+    failure: BaseException | None = None
+    try:
+        if is_module:
+            runpy.run_module(target, run_name="__main__", alter_sys=True)
+        else:
+            runpy.run_path(target, run_name="__main__")
+    except BaseException as error:
+        failure = error
+        if isinstance(error, SystemExit):
+            raise
+        _print_traceback(error)
+        return 130 if isinstance(error, KeyboardInterrupt) else 1
+    finally:
+        launch.end(status_after(failure))
+        if not launch.found_training and failure is None:
+            warn("found no SB3 learn(), Lightning fit() or Gymnasium env to profile; see Profiler for other loops")
+    return 0
+
+
+def _print_traceback(error: BaseException) -> None:
+    """As Python would, from the script's first frame on."""
+    trace = error.__traceback__
+    while trace is not None and trace.tb_frame.f_globals.get("__name__") in (__name__, "runpy"):
+        trace = trace.tb_next
+    sys.excepthook(type(error), error.with_traceback(trace), trace)

@@ -1,0 +1,58 @@
+"""A stored run."""
+
+from __future__ import annotations
+
+import json
+import os
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from rlprof_tracking.analysis.history import History
+from rlprof_tracking.analysis.metrics import replay, run_params
+from rlprof_tracking.analysis.summary import summarise
+from rlprof_tracking.records import folder
+from rlprof_tracking.records.meta import RunMeta
+from rlprof_tracking.records.timeline import Timeline
+from rlprof_tracking.records.update import RunInfo, Update
+
+
+class Run:
+    """What `load_run` returns. `run_dir` and `summary()` are public."""
+
+    def __init__(self, run_dir: Path, meta: RunMeta, history: History, timeline: Timeline) -> None:
+        self.run_dir, self.meta, self.history, self.timeline = run_dir, meta, history, timeline
+
+    def summary(self) -> dict[str, Any]:
+        """The same as `summary.json`."""
+        return summarise(self.meta, self.history)
+
+    def info(self) -> RunInfo:
+        return RunInfo(self.meta.name, self.run_dir, run_params(self.meta), self.meta.tags, self.meta.trackers)
+
+    def updates(self, start: int = 0) -> Iterator[Update]:
+        return replay(self.meta, folder.read_windows(self.run_dir), start)
+
+    def write_derived(self, summary: dict[str, Any]) -> None:
+        """Write the files that follow from the windows and the timeline."""
+        from rlprof_tracking.report.html import render_report
+        from rlprof_tracking.report.perfetto import perfetto_trace
+
+        folder.write_file(self.run_dir / folder.SUMMARY, json.dumps(summary, indent=2, allow_nan=False))
+        folder.write_file(self.run_dir / folder.TRACE, perfetto_trace(self.timeline, self.meta.name))
+        report = render_report(summary, self.meta, self.history.series(), self.timeline)
+        folder.write_file(self.run_dir / folder.REPORT, report)
+
+
+def load_run(path: str | os.PathLike[str]) -> Run:
+    """Read a run folder, also of a run that is still going or was killed.
+
+    Raises:
+        FileNotFoundError: If there is no such folder.
+        ValueError: If it is not a run folder, is damaged, or has a newer format.
+    """
+    run_dir = Path(path).expanduser()
+    if run_dir.is_file() and run_dir.name in (folder.META, folder.SUMMARY, folder.WINDOWS, folder.REPORT):
+        run_dir = run_dir.parent
+    meta = folder.read_meta(run_dir)
+    return Run(run_dir, meta, History(folder.read_windows(run_dir)), folder.read_timeline(run_dir))
