@@ -1,4 +1,7 @@
 import os
+import shutil
+import sys
+import threading
 
 import pytest
 
@@ -9,6 +12,7 @@ os.environ.update(
     WANDB_SILENT="true",
     MLFLOW_DISABLE_TELEMETRY="true",
     MLFLOW_MODEL_CATALOG_URI="",
+    MLFLOW_SERVER_ENABLE_JOB_EXECUTION="false",
     # Faults that the profiler would turn into a warning raise instead.
     RLPROF_STRICT="1",
     # Spinning OpenMP threads would blur the CPU figures and slow small networks down.
@@ -34,3 +38,67 @@ def rlprof(capsys):
         return (status, *capsys.readouterr())
 
     return run
+
+
+@pytest.fixture(autouse=True)
+def _nothing_left_behind():
+    yield
+    if profiler := sys.modules.get("rlprof_tracking.profiler"):
+        left = list(profiler.running.values())
+        for item in left:
+            item.stop()
+        assert not left, "a profiler is still running"
+        assert not sys.modules["rlprof_tracking.measure.patching"]._patches
+        assert "rlprof-monitor" not in [thread.name for thread in threading.enumerate()]
+
+
+@pytest.fixture(scope="session")
+def _empty_mlflow_db(tmp_path_factory):
+    """Making the database takes seconds, and copying it does not."""
+    from mlflow import MlflowClient
+
+    path = tmp_path_factory.mktemp("mlflow-empty") / "mlflow.db"
+    with pytest.MonkeyPatch.context() as patch:
+        patch.chdir(path.parent)
+        MlflowClient(f"sqlite:///{path}").search_experiments()
+    return path
+
+
+@pytest.fixture
+def mlflow_client(_empty_mlflow_db, tmp_path, monkeypatch):
+    """A client of `mlflow.db` in the working directory, the default store."""
+    import mlflow
+
+    shutil.copy(_empty_mlflow_db, tmp_path)
+    monkeypatch.setenv("MLFLOW_TRACKING_URI", f"sqlite:///{tmp_path}/mlflow.db")
+    yield mlflow.MlflowClient()
+    mlflow.end_run()
+
+
+@pytest.fixture(scope="session")
+def mlflow_server(tmp_path_factory):
+    from tests.servers import MlflowServer
+
+    server = MlflowServer(tmp_path_factory.mktemp("mlflow-server"))
+    try:
+        yield server.start()
+    finally:
+        server.kill()
+
+
+@pytest.fixture
+def clock(monkeypatch):
+    """Profilers read this clock, which moves only when told to."""
+    from rlprof_tracking import Profiler
+    from tests.planted import FakeClock
+
+    clock = FakeClock()
+    monkeypatch.setattr(Profiler, "_clock", clock.as_clock())
+    monkeypatch.setattr("rlprof_tracking.measure.host.usable_cores", lambda local_ranks=1: 2.0)
+    return clock
+
+
+@pytest.fixture
+def warnings_of(caplog):
+    """The profiler's logged warnings that contain a text."""
+    return lambda text="": [r.getMessage() for r in caplog.records if r.name == "rlprof_tracking" and text in r.getMessage()]
