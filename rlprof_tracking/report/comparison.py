@@ -7,14 +7,13 @@ from typing import Any, NamedTuple
 
 from rlprof_tracking.report.text import ABSENT, console, number, pct, printable, table
 
-MARK = "*"
-MARK_MEANING = f"{MARK} differs from the first run by more than the noise."
 _NOISE = {True: "beyond noise", False: "within noise", None: "noise unknown"}
 
 
 class Table(NamedTuple):
     headings: Sequence[str]
     rows: Sequence[Sequence[str]]
+    notes: Sequence[str] = ()
 
 
 def step_name(comparison: Mapping[str, Any]) -> str:
@@ -86,13 +85,15 @@ def cost_table(comparison: Mapping[str, Any], kind: str) -> Table:
     rows = [[name, *(_cost(run[kind].get(name)) for run in runs)] for name in names]
     if kind == "phases" and rows:
         rows.append(["all phases", *(_cost(run) for run in runs)])
-    return Table([f"{kind[:-1]}, ms per {step_name(comparison)}", *(run["name"] for run in runs)], rows)
+    marked = any(cell.startswith("*") for row in rows for cell in row[1:])
+    notes = ["* differs from the first run by more than the noise."] if marked else []
+    return Table([f"{kind[:-1]}, ms per {step_name(comparison)}", *(run["name"] for run in runs)], rows, notes)
 
 
 def _cost(cost: Mapping[str, Any] | None) -> str:
     if cost is None:
         return ABSENT
-    return f"{MARK} {number(cost['ms_per_step'])}" if cost["beyond_noise"] else number(cost["ms_per_step"])
+    return f"* {number(cost['ms_per_step'])}" if cost["beyond_noise"] else number(cost["ms_per_step"])
 
 
 def settings_table(comparison: Mapping[str, Any]) -> Table:
@@ -100,7 +101,8 @@ def settings_table(comparison: Mapping[str, Any]) -> Table:
         [key, *(ABSENT if value is None else str(value) for value in values)]
         for key, values in comparison["settings"].items()
     ]
-    return Table(["setting", *(run["name"] for run in comparison["runs"])], rows)
+    notes = [] if rows else ["No recorded setting differs."]
+    return Table(["setting", *(run["name"] for run in comparison["runs"])], rows, notes)
 
 
 def print_comparison(comparison: Mapping[str, Any]) -> None:
@@ -110,14 +112,11 @@ def print_comparison(comparison: Mapping[str, Any]) -> None:
         return printable(text).encode(out.encoding, "replace").decode(out.encoding)
 
     costs = [cost_table(comparison, "phases"), cost_table(comparison, "layers")]
-    for headings, rows in (speed_table(comparison), *costs, settings_table(comparison)):
+    for headings, rows, notes in (speed_table(comparison), *costs, settings_table(comparison)):
         if rows:
             out.print(table([*map(encodable, headings)], [[*map(encodable, row)] for row in rows]))
-            out.print()
-    if any(cell.startswith(MARK) for _, rows in costs for row in rows for cell in row[1:]):
-        out.print(MARK_MEANING)
-    if not comparison["settings"]:
-        out.print("No recorded setting differs.")
+        if rows or notes:
+            out.print("".join(f"{note}\n" for note in notes))
     for note in comparison["notes"]:
         out.print(encodable(f"Note: {note}."), soft_wrap=True)
     for sentence in conclusions(comparison):

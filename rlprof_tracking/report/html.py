@@ -1,16 +1,72 @@
-"""A run's report as one HTML page."""
+"""A run's report as one HTML page, which needs neither a script nor the network."""
 
 from __future__ import annotations
 
-import html
 from collections.abc import Mapping, Sequence
+from datetime import datetime, timezone
 from typing import Any
 
 from rlprof_tracking.records.meta import RunMeta
 from rlprof_tracking.records.timeline import Timeline
 from rlprof_tracking.records.window import Window
-from rlprof_tracking.report.verdict import verdict
+from rlprof_tracking.report import charts, facts, tables
+from rlprof_tracking.report.page import NEUTRAL_COLOUR, clip, left_out, phase_colours, render
+from rlprof_tracking.report.verdict import gain, verdict
+
+_MAX_FINDINGS = 12
+_MAX_NOTES = 20
+_LAST_UNIX_MS = 32_000_000_000_000
+
+_STATUS_NOTES = {
+    "running": "This run was still going when the report was made. The figures end with its last closed window.",
+    "interrupted": "This run was interrupted. The figures end with its last closed window.",
+    "failed": "Training ended with an error. The figures are those up to then.",
+    "stopped": "This run was stopped early.",
+}
 
 
 def render_report(summary: Mapping[str, Any], meta: RunMeta, series: Sequence[Window], timeline: Timeline) -> str:
-    return f"<!doctype html><meta charset=utf-8><p>{html.escape(' '.join(verdict(summary)))}</p>"
+    """Every list and every text on the page is bounded, which keeps it under 1 MB."""
+    colours = phase_colours(tables.by_time(summary))
+    shares = {name: stats["time_fraction_pct"] for name, stats in summary["phase_stats"].items()}
+    env, env_colour = summary.get("env"), colours.get("env_step", NEUTRAL_COLOUR)
+    findings, notes = summary["findings"], summary["notes"]
+    return render(
+        "report.html",
+        title=clip(summary["name"] or "Unnamed run"),
+        status=summary["status"],
+        status_note=_STATUS_NOTES.get(summary["status"]),
+        about=_about(meta),
+        verdict=verdict(summary),
+        headline=facts.headline(summary) if shares else [],
+        findings=[{**item, "subject": clip(item["subject"]), "gain": gain(item)} for item in findings[:_MAX_FINDINGS]],
+        findings_notes=left_out(len(findings) - _MAX_FINDINGS, "lesser findings")
+        if findings
+        else [_no_finding(summary)],
+        over_time=charts.over_time(series, colours, summary["alerts"]),
+        phases=tables.phase_table(summary, colours) if shares else None,
+        trace=tables.trace_table(summary["gpu_trace"]) if "gpu_trace" in summary else None,
+        layers=tables.layer_table(env, env_colour) if env else None,
+        workers=tables.worker_table(env["workers"], env_colour) if env and env.get("workers") else None,
+        ranks=tables.rank_table(summary, colours) if "ranks" in summary else None,
+        stretches=charts.stretches(timeline, shares, colours),
+        alerts=tables.alert_table(summary["alerts"]) if summary["alerts"] else None,
+        notes=[*notes[:_MAX_NOTES], *left_out(len(notes) - _MAX_NOTES, "more notes")],
+        compute=list(facts.compute_facts(summary)),
+        setup=facts.setup_facts(meta),
+    )
+
+
+def _about(meta: RunMeta) -> list[str]:
+    ranks = f"{meta.world_size} ranks" if meta.world_size > 1 else None
+    started = None
+    if 0 < meta.started_unix_ms < _LAST_UNIX_MS:
+        started = datetime.fromtimestamp(meta.started_unix_ms / 1000, timezone.utc).strftime("%Y-%m-%d %H:%M UTC")
+    items = (meta.settings.get("algorithm"), meta.env.get("id"), meta.device, ranks, started)
+    return [clip(item) for item in items if item]
+
+
+def _no_finding(summary: Mapping[str, Any]) -> str:
+    if summary["warmup_ms"] >= summary["total_time_ms"]:
+        return "No findings: they are judged after warm-up, and this run has not got that far."
+    return "No findings: none of the known causes of slow training stands out."

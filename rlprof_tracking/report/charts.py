@@ -1,0 +1,204 @@
+"""The geometry of the report's charts, in percent of their width and height."""
+
+from __future__ import annotations
+
+import math
+from bisect import bisect_left
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from itertools import accumulate, pairwise
+from typing import Any, NamedTuple
+
+from rlprof_tracking.analysis.figures import gpu_util, steps_per_s
+from rlprof_tracking.analysis.noise import whole_windows
+from rlprof_tracking.analysis.phases import percent
+from rlprof_tracking.records.timeline import Interval, Timeline
+from rlprof_tracking.records.window import Window
+from rlprof_tracking.report.page import REST_COLOUR, clip
+from rlprof_tracking.report.text import duration, number
+
+_MAX_BANDS = 12
+_MAX_STRETCHES = 2
+_MAX_LANES = 16
+
+
+class Tick(NamedTuple):
+    x: float
+    label: str
+
+
+class Band(NamedTuple):
+    name: str
+    colour: str
+    path: list[str]  #: SVG path commands
+
+
+class Line(NamedTuple):
+    name: str
+    top: str  #: the label at the top of its axis
+    path: list[str]
+
+
+class Mark(NamedTuple):
+    x: float
+    width: float
+    title: str
+
+
+@dataclass(frozen=True)
+class OverTime:
+    bands: list[Band]
+    lines: list[Line]
+    warmups: list[Mark]
+    alerts: list[float]
+    ticks: list[Tick]
+
+
+class Lane(NamedTuple):
+    name: str
+    colour: str
+    marks: list[Mark]
+
+
+@dataclass(frozen=True)
+class Stretch:
+    caption: str
+    lanes: list[Lane]
+    ticks: list[Tick]
+
+
+def over_time(
+    series: Sequence[Window], colours: Mapping[str, str], alerts: Iterable[Mapping[str, Any]]
+) -> OverTime | None:
+    windows = [window for window in series if window.wall_ns]
+    if not windows:
+        return None
+    edges = _edges(windows)
+    warmups: list[Mark] = []
+    for index, window in enumerate(windows):
+        if window.warmup:
+            start = warmups.pop().x if index and windows[index - 1].warmup else edges[index]
+            warmups.append(Mark(start, edges[index + 1] - start, "warm-up"))
+    closed = [window.unix_ms for window in windows]
+    times = [alert["unix_ms"] for alert in alerts if isinstance(alert.get("unix_ms"), int)]
+    alerted = {min(bisect_left(closed, time), len(windows) - 1) for time in times}
+    return OverTime(
+        _bands(windows, colours),
+        _lines(whole_windows(windows)),
+        warmups,
+        [(edges[index] + edges[index + 1]) / 2 for index in sorted(alerted)],
+        _ticks(sum(window.wall_ns for window in windows) / 1e6),
+    )
+
+
+def _edges(windows: Sequence[Window]) -> list[float]:
+    ends = [0, *accumulate(window.wall_ns for window in windows)]
+    return [percent(end, ends[-1]) for end in ends]
+
+
+def _bands(windows: Sequence[Window], colours: Mapping[str, str]) -> list[Band]:
+    """Stacked, the largest at the bottom."""
+    totals: dict[str, int] = {}
+    for window in windows:
+        for name, ns in window.phase_ns.items():
+            totals[name] = totals.get(name, 0) + ns
+    ranked = sorted((name for name in totals if totals[name]), key=lambda name: -totals[name])
+    shown = [name for name in ranked if name in colours][:_MAX_BANDS]
+    groups = [(clip(name), colours[name], [name]) for name in shown]
+    if rest := [name for name in ranked if name not in shown]:
+        groups.append((clip(rest[0]) if len(rest) == 1 else f"{len(rest)} more phases", REST_COLOUR, rest))
+    edges, floor, bands = _edges(windows), [100.0] * len(windows), []
+    for label, colour, names in groups:
+        roof = [
+            y - percent(sum(window.phase_ns.get(name, 0) for name in names), window.wall_ns)
+            for y, window in zip(floor, windows, strict=True)
+        ]
+        there = [f"V{y:.1f}H{x:.2f}" for y, x in zip(roof, edges[1:], strict=True)]
+        back = [f"V{y:.1f}H{x:.2f}" for y, x in zip(floor, edges[:-1], strict=True)]
+        bands.append(Band(label, colour, ["M0 100", *there, *reversed(back), "Z"]))
+        floor = roof
+    return bands
+
+
+def _lines(windows: Sequence[Window]) -> list[Line]:
+    lines, edges = [], _edges(windows)
+    on_gpu = any(window.gpu_held_ns for window in windows)
+    utils = [gpu_util(window) if on_gpu else _cpu_util(window) for window in windows]
+    if any(util is not None for util in utils):
+        lines.append(Line(f"{'GPU' if on_gpu else 'CPU'} utilisation", "100 %", _steps(edges, utils, 100)))
+    name, rates = "Env steps per second", [steps_per_s([window]) or 0.0 for window in windows]
+    if not any(rates):
+        name, rates = "Updates per second", [window.updates / window.wall_ns * 1e9 for window in windows]
+    if any(rates):
+        top = _round_up(max(rates), (1, 1.5, 2, 3, 4, 5, 6, 8, 10))
+        lines.append(Line(name, _plain(top), _steps(edges, rates, top)))
+    return lines
+
+
+def _cpu_util(window: Window) -> float | None:
+    return percent(sum(window.phase_cpu_ns.values()), window.core_ns) if window.core_ns else None
+
+
+def _steps(edges: Sequence[float], values: Sequence[float | None], top: float) -> list[str]:
+    """A stepped line, with a gap where a value is unknown."""
+    path, drawing = [], False
+    for (left, right), value in zip(pairwise(edges), values, strict=True):
+        if value is not None:
+            y = 100 - min(percent(value, top), 100)
+            path.append(f"V{y:.1f}H{right:.2f}" if drawing else f"M{left:.2f} {y:.1f}H{right:.2f}")
+        drawing = value is not None
+    return path
+
+
+def _round_up(value: float, digits: Sequence[float]) -> float:
+    scale = 10.0 ** math.floor(math.log10(value))
+    return next((digit * scale for digit in digits if digit * scale >= value), 10 * scale)
+
+
+def _plain(value: float) -> str:
+    return f"{value:,.0f}" if value >= 100 else f"{value:g}"
+
+
+def _ticks(span_ms: float) -> list[Tick]:
+    units = (("h", 3_600_000), ("min", 60_000), ("s", 1000))
+    unit, size = next(((unit, size) for unit, size in units if span_ms >= 3 * size), ("ms", 1))
+    span = span_ms / size
+    step = _round_up(span / 6, (1, 2, 5, 10))
+    # A label at the very end would stick out of the page.
+    values = [index * step for index in range(7) if index * step <= 0.94 * span]
+    return [Tick(percent(value, span), f"{_plain(value)} {unit}" if value else "0") for value in values]
+
+
+def stretches(timeline: Timeline, shares_pct: Mapping[str, float], colours: Mapping[str, str]) -> list[Stretch]:
+    """The stretch whose phases make up most of the run, and another if it shows a large phase that the first lacks."""
+    candidates = [stretch for stretch in timeline.stretches if stretch and stretch[-1].end_ms > stretch[0].start_ms]
+    # Ties go to the middle of the run, which is more typical than its start or its end.
+    middle = len(candidates) // 2
+    candidates = [candidates[index] for index in sorted(range(len(candidates)), key=lambda i: abs(i - middle))]
+    unseen, chosen = dict(shares_pct), list[list[Interval]]()
+
+    def news_pct(stretch: Sequence[Interval]) -> int:
+        return round(sum(unseen.get(name, 0.0) for name in {interval.phase for interval in stretch}))
+
+    while candidates and len(chosen) < _MAX_STRETCHES:
+        best = max(candidates, key=news_pct)
+        if chosen and news_pct(best) < 10:
+            break
+        chosen.append(best)
+        for interval in best:
+            unseen.pop(interval.phase, None)
+    return [_stretch(intervals, colours) for intervals in sorted(chosen, key=lambda stretch: stretch[0].start_ms)]
+
+
+def _stretch(intervals: Sequence[Interval], colours: Mapping[str, str]) -> Stretch:
+    start = intervals[0].start_ms
+    span = intervals[-1].end_ms - start
+    lanes: dict[str, list[Mark]] = {}
+    for begin, end, phase, util in intervals:
+        title = duration(end - begin) + ("" if util is None else f" at {number(util)} % utilisation")
+        lanes.setdefault(phase, []).append(Mark(percent(begin - start, span), percent(end - begin, span), title))
+    longest = sorted(lanes, key=lambda name: -sum(mark.width for mark in lanes[name]))
+    shown = [Lane(clip(name), colours.get(name, REST_COLOUR), lanes[name]) for name in longest[:_MAX_LANES]]
+    if rest := longest[_MAX_LANES:]:
+        shown.append(Lane(f"{len(rest)} more", REST_COLOUR, [mark for name in rest for mark in lanes[name]]))
+    return Stretch(f"{duration(span)}, starting {duration(start)} into the run", shown, _ticks(span))

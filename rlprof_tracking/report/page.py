@@ -1,0 +1,102 @@
+"""What the HTML pages are made of: templates, table cells and the phases' colours."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import NamedTuple
+
+from jinja2 import Environment, FileSystemLoader, StrictUndefined
+
+from rlprof_tracking.report.text import printable
+
+# Mid tones, which stand out on the light and on the dark page. A phase of ours has the same colour in every report.
+_OUR_COLOURS = {
+    "env_step": "#1f9e74", "env_reset": "#94c95a", "inference": "#3b82e0", "update": "#ee8a2b",
+    "buffer_add": "#8a63d2", "buffer_sample": "#c59bea", "data_wait": "#a8713f", "eval": "#e0559b",
+    "checkpoint": "#2fb7cf", "logging": "#d9bd2b", "callbacks": "#d9493f", "warmup": "#b8a68a", "other": "#8b95a3",
+}  # fmt: skip
+_SPARE_COLOURS = ("#5563c1", "#b5468a", "#8a9a1f", "#13808f", "#f08f86", "#7fb4ee")
+REST_COLOUR = "#646e7c"
+NEUTRAL_COLOUR = "#6f8db3"
+
+_MAX_NAME = 100
+_MAX_TEXT = 800
+
+
+class Segment(NamedTuple):
+    """A piece of a bar."""
+
+    width_pct: float
+    colour: str = NEUTRAL_COLOUR
+    fill: str = "solid"  #: or "idle", or "unknown"
+    title: str = ""
+
+
+@dataclass(frozen=True)
+class Cell:
+    text: str = ""
+    aside: str = ""  #: smaller, after the text
+    colour: str = ""  #: of a swatch before the text
+    bar: Sequence[Segment] = ()
+    style: str = ""  #: CSS classes
+
+
+UNKNOWN = Cell("unknown", style="muted")
+
+
+class Column(NamedTuple):
+    heading: str
+    style: str = "figure"  #: or "name", "words" or "bar"; with "wide", a narrow page leaves the column out
+
+
+@dataclass(frozen=True)
+class Table:
+    columns: Sequence[Column]
+    rows: Sequence[Sequence[Cell | str]]
+    notes: Sequence[str] = ()
+
+
+def clip(text: object, limit: int = _MAX_NAME) -> str:
+    shown = printable(str(text)[: limit + 1])
+    return shown if len(shown) <= limit else f"{shown[: limit - 1]}…"
+
+
+def left_out(count: int, things: str) -> list[str]:
+    return [f"{count:,} {things} are left out; summary.json has them."] if count > 0 else []
+
+
+def phase_colours(names: Iterable[str]) -> Mapping[str, str]:
+    """The first of the user's own phases get the spare colours; the rest get none."""
+    names = list(names)
+    own = [name for name in names if name not in _OUR_COLOURS]
+    spare = [*_SPARE_COLOURS, *(colour for name, colour in _OUR_COLOURS.items() if name not in (*names, "other"))]
+    return {**{name: _OUR_COLOURS[name] for name in names if name not in own}, **dict(zip(own, spare, strict=False))}
+
+
+def _finalize(value: object) -> object:
+    """Every value passes here before it is escaped. Plain text is bounded, and loses its control characters."""
+    if isinstance(value, float):
+        return f"{value:.2f}".removesuffix(".00")
+    if type(value) is str and (len(value) > _MAX_TEXT or not value.isprintable()):
+        return clip(value, _MAX_TEXT)
+    return value
+
+
+@functools.cache
+def _environment() -> Environment:
+    return Environment(
+        loader=FileSystemLoader(Path(__file__).with_name("templates")),
+        autoescape=True,
+        undefined=StrictUndefined,
+        finalize=_finalize,
+        trim_blocks=True,
+        lstrip_blocks=True,
+        optimized=False,  # there is nothing to fold, and trying takes a third of the compile time
+    )
+
+
+def render(template: str, **values: object) -> str:
+    return _environment().get_template(template).render(values)

@@ -1,0 +1,209 @@
+"""The report's tables, each bounded in length."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+from rlprof_tracking.analysis.figures import wasted_pct
+from rlprof_tracking.analysis.phases import percent
+from rlprof_tracking.records.keys import UNRESOLVED
+from rlprof_tracking.report.page import REST_COLOUR, UNKNOWN, Cell, Column, Segment, Table, clip, left_out
+from rlprof_tracking.report.text import ABSENT, duration, number, pct
+from rlprof_tracking.report.verdict import device_kind
+
+_MAX_PHASES = 80
+_MAX_DIVIDED_PHASES = 6
+_MAX_PARTS = 10
+_MAX_LAYERS = 40
+_MAX_WORKERS = 16
+_MAX_RANKS = 32
+_MAX_SEGMENTS = 8
+_MAX_ALERTS = 30
+_ENV_KINDS = {"serial": ", one after another", "subprocess": " in parallel"}
+
+Row = list[Cell | str]
+
+
+def by_time(summary: Mapping[str, Any]) -> list[str]:
+    return sorted(summary["phase_stats"], key=lambda name: -summary["phase_stats"][name]["total_time_ms"])
+
+
+def _known(value: float | None, error: float | None = None) -> Cell:
+    if value is None:
+        return UNKNOWN
+    return Cell(pct(value)) if error is None else Cell(f"{value:.0f} %", aside=f"± {error:.0f}")
+
+
+def _split(width: float, util: float | None, colour: str) -> list[Segment]:
+    if util is None:
+        return [Segment(width, colour, "unknown")]
+    return [Segment(width * util / 100, colour), Segment(width * (1 - util / 100), colour, "idle")]
+
+
+def phase_table(summary: Mapping[str, Any], colours: Mapping[str, str]) -> Table:
+    kind, names, stats = device_kind(summary), by_time(summary), summary["phase_stats"]
+    waste, joint = wasted_pct(dict(summary), UNRESOLVED), summary.get("joint_util")
+    widest = stats[names[0]]["time_fraction_pct"] if names else 0
+    divided = [name for name in names if stats[name].get("parts")][:_MAX_DIVIDED_PHASES]
+    rows: list[Row] = []
+    for name in names[:_MAX_PHASES]:
+        phase, colour = stats[name], colours.get(name, REST_COLOUR)
+        util, worst = phase["avg_util_pct"], name == summary["bottleneck_phase"]
+        lacking = Cell("joint", style="muted") if joint and util is None else UNKNOWN
+        rows.append(
+            [
+                Cell(clip(name), "bottleneck" if worst else "", colour, style="worst" if worst else ""),
+                Cell(bar=_split(percent(phase["time_fraction_pct"], widest), util, colour)),
+                pct(phase["time_fraction_pct"]),
+                lacking if util is None else _known(util, phase.get("util_error_pct")),
+                pct(waste[name]) if name in waste else lacking,
+                duration(phase["total_time_ms"]),
+                ABSENT if phase["calls"] is None else f"{phase['calls']:,}",
+            ]
+        )
+        if name in divided:
+            rows += _part_rows(phase["parts"], summary["total_time_ms"])
+    notes = [
+        f"A bar is solid where the {kind} is busy and pale where it is idle. "
+        f"Wasted is a phase's part of the {kind}'s idle fraction."
+    ]
+    if unresolved := [name for name in names if stats[name]["avg_util_pct"] is None]:
+        notes.append("A striped bar has no utilisation figure of its own.")
+        if UNRESOLVED in waste:
+            rows.append(
+                [
+                    Cell(f"{'joint' if joint else 'unknown'}, together", style="muted"),
+                    "",
+                    pct(sum(stats[name]["time_fraction_pct"] for name in unresolved)),
+                    _known(joint["avg_util_pct"], joint["util_error_pct"]) if joint else UNKNOWN,
+                    pct(waste[UNRESOLVED]),
+                    duration(sum(stats[name]["total_time_ms"] for name in unresolved)),
+                    "",
+                ]
+            )
+        if kind == "GPU" and UNRESOLVED in waste and "gpu_trace" not in summary:
+            notes.append("The GPU's counter is too slow to tell these phases apart; gpu_trace=True measures each.")
+    if any("util_error_pct" in phase for phase in stats.values()) or joint:
+        notes.append("± is the error of an estimate, in percentage points.")
+    columns = [Column("Phase", "name"), Column("", "bar"), Column("Share"), Column(f"{kind} use"), Column("Wasted")]
+    columns += [Column("Time", "figure wide"), Column("Calls", "figure wide")]
+    return Table(columns, rows, [*notes, *left_out(len(names) - _MAX_PHASES, "smaller phases")])
+
+
+def _part_rows(parts: Mapping[str, float], total_ms: float) -> Iterator[Row]:
+    ranked = sorted(parts.items(), key=lambda part: -part[1])
+    if len(ranked) > _MAX_PARTS:
+        rest = ranked[_MAX_PARTS - 1 :]
+        ranked[_MAX_PARTS - 1 :] = [(f"{len(rest)} more parts", sum(ms for _, ms in rest))]
+    for name, ms in ranked:
+        share, time = (Cell(text, style="muted") for text in (pct(percent(ms, total_ms)), duration(ms)))
+        yield [Cell(clip(name), style="part"), "", share, "", "", time, ""]
+
+
+def trace_table(trace: Mapping[str, Any]) -> Table:
+    headings = ("Traced", "GPU busy during it", "GPU work it launched")
+    rows = [
+        [clip(name), *(duration(phase[key]) for key in ("traced_ms", "busy_during_ms", "busy_launched_ms"))]
+        for name, phase in sorted(trace["phases"].items(), key=lambda item: -item[1]["traced_ms"])
+    ]
+    notes = [
+        f"Stretches traced: {trace['stretches']}; discarded: {trace['discarded']}. "
+        f"Tracing cost {duration(trace['cost_ms'])} in all."
+    ]
+    if trace["slowdown_pct"] is not None:
+        notes.append(f"Traced calls took {pct(trace['slowdown_pct'])} longer than the others.")
+    notes += left_out(len(rows) - _MAX_PHASES, "smaller phases")
+    return Table([Column("Phase", "name"), *map(Column, headings)], rows[:_MAX_PHASES], notes)
+
+
+def layer_table(env: Mapping[str, Any], colour: str) -> Table:
+    layers = env["wrappers"]
+    costliest = sorted(range(len(layers)), key=lambda index: -layers[index]["overhead_ms"])[:_MAX_LAYERS]
+    widest = layers[costliest[0]]["overhead_ms"]
+    rows: list[Row] = []
+    for layer in (layers[index] for index in sorted(costliest)):
+        worst = len(layers) > 1 and layer["name"] == env["bottleneck"]
+        rows.append(
+            [
+                Cell(clip(layer["name"]), "costliest" if worst else "", style="worst" if worst else ""),
+                Cell(bar=[Segment(percent(layer["overhead_ms"], widest), colour)]),
+                pct(layer["overhead_pct"]),
+                number(layer["overhead_ms"]),
+                number(layer["mean_cumulative_ms"]),
+            ]
+        )
+    notes = ["Outermost first. Times are for one step of the outermost env, without resets."]
+    if env["n_envs"] and env["n_envs"] > 1:
+        notes.append(f"One such step advances {env['n_envs']} envs{_ENV_KINDS.get(env['kind'], '')}.")
+    if times := env.get("step_time_ms"):
+        p50, p99, longest = (duration(times[key]) for key in ("p50", "p99", "max"))
+        notes.append(f"The median step takes {p50}, the 99th percentile {p99} and the longest {longest}.")
+    columns = [Column("Layer", "name"), Column("", "bar"), Column("Share"), Column("Own ms")]
+    notes += left_out(len(layers) - len(rows), "cheaper layers")
+    return Table([*columns, Column("With inner ms", "figure wide")], rows, notes)
+
+
+def worker_table(workers: Mapping[str, Any], colour: str) -> Table:
+    slowest = sorted(workers, key=lambda name: -workers[name]["mean_step_ms"])
+    widest = workers[slowest[0]]["mean_step_ms"]
+    rows: list[Row] = [
+        [
+            clip(name),
+            Cell(bar=[Segment(percent(workers[name]["mean_step_ms"], widest), colour)]),
+            number(workers[name]["mean_step_ms"]),
+            f"{workers[name]['steps']:,}",
+        ]
+        for name in slowest[:_MAX_WORKERS]
+    ]
+    notes = ["Slowest first. Each step waits for the slowest worker."]
+    if len(slowest) > len(rows):
+        notes.append(f"The fastest takes {duration(workers[slowest[-1]]['mean_step_ms'])} a step.")
+    columns = [Column("Worker", "name"), Column("", "bar"), Column("Mean step ms"), Column("Steps")]
+    return Table(columns, rows, [*notes, *left_out(len(slowest) - len(rows), "faster workers")])
+
+
+def rank_table(summary: Mapping[str, Any], colours: Mapping[str, str]) -> Table:
+    ranks, names = summary["ranks"], by_time(summary)[:_MAX_SEGMENTS]
+
+    # Of many ranks, those are shown whose shares are furthest from the job's: a straggler is among them.
+    def oddness(rank: str) -> float:
+        own, job = ranks[rank]["phase_stats"], summary["phase_stats"]
+        shares = ((own.get(name, {}).get("time_fraction_pct", 0), job[name]["time_fraction_pct"]) for name in names)
+        return float(sum(abs(share - mean) for share, mean in shares))
+
+    shown = set(sorted(ranks, key=oddness, reverse=True)[:_MAX_RANKS])
+    rows: list[Row] = []
+    for name, rank in ranks.items():
+        if name in shown:
+            shares = {
+                phase: rank["phase_stats"][phase]["time_fraction_pct"]
+                for phase in names
+                if phase in rank["phase_stats"]
+            }
+            bar = [
+                Segment(share, colours.get(phase, REST_COLOUR), title=f"{clip(phase, 32)}: {pct(share)}")
+                for phase, share in shares.items()
+            ]
+            idle, slowest = _known(rank["idle_fraction_pct"]), clip(rank["slowest_phase"] or ABSENT)
+            rows.append([name, Cell(bar=bar), slowest, number(rank["steps_per_s"]), idle])
+    columns = [Column("Rank", "name"), Column("Phase shares", "bar"), Column("Slowest phase", "words")]
+    notes = left_out(len(ranks) - len(rows), "more typical ranks")
+    return Table([*columns, Column("Steps/s"), Column("Idle")], rows, notes)
+
+
+def alert_table(alerts: Sequence[Mapping[str, Any]]) -> Table:
+    def figure(value: object) -> str:
+        return f"{value:,}" if isinstance(value, int) else number(value) if isinstance(value, float) else ABSENT
+
+    rows: list[Row] = [
+        [
+            Cell(clip(alert["rule"]), "stopped training" if alert.get("stop") else ""),
+            figure(alert.get("value")),
+            figure(alert.get("step")),
+            clip(alert.get("bottleneck_phase") or ABSENT),
+        ]
+        for alert in alerts[-_MAX_ALERTS:]
+    ]
+    columns = [Column("Rule", "name"), Column("Value"), Column("Step"), Column("Bottleneck", "words")]
+    return Table(columns, rows, left_out(len(alerts) - len(rows), "earlier alerts"))
