@@ -1,0 +1,143 @@
+"""From a measured rate to the hours and cost of an experiment."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from rlprof_tracking.analysis.compute import NS_PER_HOUR, compute_report
+from rlprof_tracking.analysis.figures import steps_per_s
+from rlprof_tracking.analysis.history import History
+from rlprof_tracking.records.meta import RunMeta
+from rlprof_tracking.records.window import Window, add_windows
+
+DEFAULT_MARGIN = (1.2, 1.5)
+MIN_PILOT_S = 60
+MIN_PILOT_UPDATES = 10
+#: The ratio between the rates of a pilot's two halves beyond which it has no one rate.
+MAX_DRIFT = 1.25
+
+
+@dataclass(frozen=True)
+class Pilot:
+    """What a plan takes from a run."""
+
+    name: str
+    steps_per_s: float | None
+    gpus: int
+    price_per_hour: float | None
+    currency: str
+    doubts: tuple[str, ...]  #: reasons not to trust the rate
+
+
+def read_pilot(meta: RunMeta, history: History) -> Pilot:
+    totals, steady = history.totals(), history.steady_totals(meta.framework)
+    if not any(window.env_steps for window in steady):
+        steady = []
+    compute = compute_report(totals, meta)
+    price, currency = _latest_price(history.series())
+    doubts = (*_too_short(steady), *_drift(history.steady_series(meta.framework)), *_unseen(meta, totals[0]))
+    return Pilot(
+        name=meta.name,
+        steps_per_s=steps_per_s(steady or totals) or None,
+        gpus=compute.get("gpu_count", meta.world_size if "gpu_hours" in compute else 0),
+        price_per_hour=price,
+        currency=currency,
+        doubts=doubts,
+    )
+
+
+def _latest_price(series: Sequence[Window]) -> tuple[float | None, str]:
+    """A resumed run may have had several."""
+    for window in reversed(series):
+        if len(window.cost) == 1 and window.wall_ns:
+            ((currency, cost),) = window.cost.items()
+            return float(f"{cost / window.wall_ns * NS_PER_HOUR:.10g}"), currency
+    return None, ""
+
+
+def _too_short(steady: Sequence[Window]) -> Iterator[str]:
+    if not steady:
+        yield "the pilot is too short to trust: it ended during warm-up, so its rate is not that of training"
+    elif (seconds := steady[0].wall_ns / 1e9) < MIN_PILOT_S:
+        yield f"the pilot is too short to trust: {seconds:.1f} s after warm-up; run it for {MIN_PILOT_S} s or more"
+    elif 0 < steady[0].updates < MIN_PILOT_UPDATES:
+        yield (
+            f"the pilot is too short to trust: {steady[0].updates} updates after warm-up; "
+            f"run it for {MIN_PILOT_UPDATES} or more"
+        )
+
+
+def _drift(series: Sequence[Window]) -> Iterator[str]:
+    if len(series) < 6:  # with fewer, the halves differ by where the updates happen to fall
+        return
+    middle = len(series) // 2
+    early, late = (steps_per_s([add_windows(half)]) or 0.0 for half in (series[:middle], series[middle:]))
+    if max(early, late) > MAX_DRIFT * min(early, late):
+        change = f"{abs(late / early - 1):.0%} " if early else ""
+        yield f"the pilot's rate is not steady: its second half was {change}{'slower' if late < early else 'faster'}"
+
+
+def _unseen(meta: RunMeta, total: Window) -> Iterator[str]:
+    for phase in ("eval", "checkpoint"):
+        is_set_up = any(value for name, value in meta.settings.items() if name.startswith(f"{phase}_"))
+        if is_set_up and not total.phase_ns.get(phase):
+            yield f"the pilot ended before its first {phase}, so the plan leaves that time out"
+
+
+def make_plan(
+    pilot: Pilot | None,
+    *,
+    steps: int,
+    seeds: int = 1,
+    configs: int = 1,
+    margin: tuple[float, float] = DEFAULT_MARGIN,
+    rate: float | None = None,
+    gpus: int | None = None,
+    price_per_hour: float | None = None,
+    currency: str | None = None,
+) -> dict[str, Any]:
+    """The pilot supplies what is `None`. Without a pilot a run holds one GPU. Raises `ValueError` without a rate."""
+    warnings = []
+    if pilot is not None:
+        if rate is None:
+            rate = pilot.steps_per_s
+            warnings += pilot.doubts
+            if gpus is not None and gpus != pilot.gpus:
+                warnings.append(f"the pilot's GPU count is {pilot.gpus}; its rate is not scaled to a count of {gpus}")
+        if price_per_hour is None and pilot.price_per_hour is not None:
+            price_per_hour = pilot.price_per_hour
+            if currency and pilot.currency and currency != pilot.currency:
+                raise ValueError(f"the pilot's price is in {pilot.currency}; give --price-per-hour in {currency}")
+            if gpus is not None and gpus != pilot.gpus:
+                warnings.append("the price is that of the pilot's whole job; give --price-per-hour for other hardware")
+        currency = currency or pilot.currency
+    if rate is None:
+        cause = "the pilot counted no env steps;" if pilot else "name a pilot run, or"
+        raise ValueError(f"{cause} give --steps-per-s")
+    if gpus is None:
+        gpus = pilot.gpus if pilot else 1
+    runs, ideal_hours = seeds * configs, steps / rate / 3600
+
+    def with_margin(amount: float) -> dict[str, float]:
+        return {"low": amount * margin[0], "high": amount * margin[1]}
+
+    return {
+        "runs": runs,
+        "ideal_hours_per_run": ideal_hours,
+        "hours_per_run": with_margin(ideal_hours),
+        "wall_hours": with_margin(runs * ideal_hours),
+        "gpu_hours": with_margin(runs * ideal_hours * gpus) if gpus else None,
+        "cost": None if price_per_hour is None else with_margin(runs * ideal_hours * price_per_hour),
+        "currency": None if price_per_hour is None else currency or None,
+        "pilot": pilot.name if pilot else None,
+        "steps": steps,
+        "seeds": seeds,
+        "configs": configs,
+        "steps_per_s": rate,
+        "gpus": gpus,
+        "price_per_hour": price_per_hour,
+        "margin": with_margin(1),
+        "warnings": warnings,
+    }

@@ -1,0 +1,57 @@
+"""`rlprof plan`."""
+
+from __future__ import annotations
+
+import argparse
+
+from rlprof_tracking.analysis.plan import DEFAULT_MARGIN, make_plan, read_pilot
+from rlprof_tracking.cli.output import add_json_flag, print_json, warn
+from rlprof_tracking.cli.quantities import amount, count, positive_amount, positive_count
+from rlprof_tracking.report.plan import print_plan
+from rlprof_tracking.run import load_run
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("run", nargs="?", metavar="RUN", help="the pilot's run folder")
+    add("--steps", type=positive_count, required=True, metavar="N", help="env steps of one run, such as 50e6 or 50M")
+    add("--seeds", type=positive_count, default=1, metavar="S", help="runs of each configuration (default: 1)")
+    add("--configs", type=positive_count, default=1, metavar="C", help="configurations (default: 1)")
+    add("--steps-per-s", type=positive_amount, metavar="N", help="in place of the pilot's steady rate")
+    add("--gpus", type=count, metavar="N", help="held by one run (default: the pilot's; without a pilot, 1)")
+    add("--price-per-hour", type=amount, metavar="N", help="of one whole run (default: the pilot's)")
+    add("--currency", metavar="CODE", help="(default: the pilot's)")
+    add(
+        "--margin",
+        type=positive_amount,
+        nargs=2,
+        default=DEFAULT_MARGIN,
+        metavar=("LOW", "HIGH"),
+        help="factors on the ideal time (default: {} {})".format(*DEFAULT_MARGIN),
+    )
+    add_json_flag(parser)
+
+
+def execute(args: argparse.Namespace) -> int:
+    low, high = args.margin
+    if not 1 <= low <= high:
+        raise ValueError(f"--margin takes factors with 1 <= LOW <= HIGH, such as 1.2 1.5; got {low:g} {high:g}")
+    run = None if args.run is None else load_run(args.run)
+    plan = make_plan(
+        None if run is None else read_pilot(run.meta, run.history),
+        steps=args.steps,
+        seeds=args.seeds,
+        configs=args.configs,
+        margin=(low, high),
+        rate=args.steps_per_s,
+        gpus=args.gpus,
+        price_per_hour=args.price_per_hour,
+        currency=args.currency,
+    )
+    for warning in plan["warnings"]:
+        warn(warning)
+    if args.json:
+        print_json(plan)
+    else:
+        print_plan(plan)
+    return 0
