@@ -1,0 +1,102 @@
+"""What many runs used together."""
+
+from __future__ import annotations
+
+import json
+import math
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from rlprof_tracking.records.meta import STATUSES, RunMeta
+
+#: The figures of a compute report that add up over runs.
+AMOUNTS = (
+    "wall_hours", "gpu_hours", "idle_gpu_hours", "cpu_core_hours", "busy_cpu_core_hours", "energy_kwh", "env_steps",
+)  # fmt: skip
+
+
+@dataclass(frozen=True)
+class RunUsage:
+    meta: RunMeta
+    compute: Mapping[str, Any]  #: see `compute_report`
+
+
+def add_up_usage(runs: Sequence[RunUsage], by: str | None) -> dict[str, Any]:
+    """With `by`, also a group for each value of that tag, in order, and then one for the runs that lack it."""
+    groups: defaultdict[str | None, list[RunUsage]] = defaultdict(list)
+    if by is not None:
+        for run in runs:
+            groups[str(run.meta.tags[by]) if by in run.meta.tags else None].append(run)
+    values = sorted(groups, key=lambda value: (value is None, value))
+    return {"by": by, "groups": [{"value": value, **_total(groups[value])} for value in values], "total": _total(runs)}
+
+
+def _total(runs: Sequence[RunUsage]) -> dict[str, Any]:
+    """An amount that no run measured is left out."""
+    reports = [run.compute for run in runs]
+    statuses = Counter(run.meta.status for run in runs)
+    total: dict[str, Any] = {
+        "runs": len(runs),
+        "statuses": {name: statuses[name] for name in STATUSES if statuses[name]},
+    }
+    for name in AMOUNTS:
+        if amounts := [report[name] for report in reports if name in report]:
+            total[name] = sum(amounts)
+    if total.pop("busy_cpu_core_hours", None):
+        total["idle_cpu_core_hours"] = math.fsum(
+            max(report.get("cpu_core_hours", 0) - report["busy_cpu_core_hours"], 0)
+            for report in reports
+            if report.get("busy_cpu_core_hours")
+        )
+    if "gpu_hours" in total:
+        total["unmeasured_gpu_hours"] = sum(
+            each.get("gpu_hours", 0) for each in reports if "idle_gpu_hours" not in each
+        )
+    if "energy_kwh" in total:
+        total["runs_with_energy"] = sum("energy_kwh" in report for report in reports)
+    costs = [_costs(report) for report in reports]
+    if currencies := sorted({currency for cost in costs for currency in cost}):
+        total["cost"] = {currency: math.fsum(cost.get(currency, 0) for cost in costs) for currency in currencies}
+    seeds = [str(run.meta.settings["seed"]) for run in runs if "seed" in run.meta.settings]
+    total.update(
+        runs_without_cost=costs.count({}),
+        hardware=_hardware(reports),
+        seeds=len(set(seeds)) or None,
+        runs_without_seed=len(runs) - len(seeds),
+        configurations=len({_configuration(run.meta) for run in runs}),
+        algorithms=_names(report.get("algorithm") for report in reports),
+        env_ids=_names(run.meta.env.get("id") or run.meta.settings.get("env_id") for run in runs),
+    )
+    return {name: value for name, value in total.items() if value is not None}
+
+
+def _costs(report: Mapping[str, Any]) -> dict[str, float]:
+    if "cost" in report:
+        return {str(report.get("currency", "")): report["cost"]}
+    return dict(report.get("cost_by_currency", {}))
+
+
+def _hardware(reports: Sequence[Mapping[str, Any]]) -> list[dict[str, Any]]:
+    """Each kind of machine that a run held, the most used first. A GPU's model and count may be unknown."""
+    kinds: dict[str, dict[str, Any]] = {}
+    for report in reports:
+        kind = {"cpu_cores": report.get("cpu_cores")}
+        if "gpu_hours" in report:
+            kind.update(gpu_model=report.get("gpu_model"), gpu_count=report.get("gpu_count"))
+        entry = kinds.setdefault(json.dumps(kind), {**kind, "runs": 0})
+        entry["runs"] += 1
+        for name in ("wall_hours", "gpu_hours"):
+            if name in report:
+                entry[name] = entry.get(name, 0) + report[name]
+    return sorted(kinds.values(), key=lambda entry: -entry["wall_hours"])
+
+
+def _configuration(meta: RunMeta) -> str:
+    settings = {name: value for name, value in meta.settings.items() if name != "seed"}
+    return json.dumps([settings, meta.env.get("id"), meta.env.get("n_envs")], sort_keys=True)
+
+
+def _names(values: Iterable[object]) -> list[str]:
+    return sorted({str(value) for value in values if value})
