@@ -1,0 +1,85 @@
+"""`rlprof sweep`."""
+
+from __future__ import annotations
+
+import argparse
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+from rlprof_tracking.analysis.grid import Combination, combine, label_of
+from rlprof_tracking.analysis.sweep import Trial, compare_sweep
+from rlprof_tracking.cli.output import add_json_flag, print_json, warn
+from rlprof_tracking.cli.profiler_flags import add_profiler_flags, profiler_options
+from rlprof_tracking.cli.quantities import positive_amount, positive_count
+from rlprof_tracking.options import check_options
+from rlprof_tracking.report.sweep import SweepProgress, print_sweep
+from rlprof_tracking.sweep import Sweep, sweep_name
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.usage = "%(prog)s --set NAME=A,B [options] -- (SCRIPT | -m MODULE) [its arguments, with {NAME}]"
+    parser.epilog = "--run-name names the sweep's folder. The same command again resumes the sweep."
+    add = parser.add_argument
+    add("--set", action="append", required=True, metavar="NAME=A,B", help=r"repeatable; \, is a comma in a value")
+    add("--repeats", type=positive_count, default=1, metavar="N", help="runs of each combination (default: 1)")
+    add("--timeout-s", type=positive_amount, metavar="S", help="end a run after this long, start-up included")
+    add_json_flag(parser)
+    add_profiler_flags(parser)
+    add("command", nargs=argparse.REMAINDER, help="a Python script and its arguments")
+
+
+def execute(args: argparse.Namespace) -> int:
+    template = args.command[args.command[:1] == ["--"] :]
+    if template in ([], ["-m"]):
+        raise ValueError("name a script or -m MODULE after --")
+    combinations = combine(args.set, template, args.repeats)
+    for script in dict.fromkeys(combination.words[0] for combination in combinations):
+        if script != "-m" and not Path(script).is_file():
+            raise ValueError(f"there is no script {script!r}; after -- comes the script itself, with no interpreter")
+    options = profiler_options(args)
+    conditions = [args.device, args.gpu_trace, options["budget"].limits() if "budget" in options else None]
+    options.setdefault("run_name", sweep_name(template, conditions))
+    with Sweep(check_options(options).run_dir, list(_flags_for_runs(args)), args.timeout_s) as sweep:
+        trials = _run_all(sweep, combinations, args.repeats)
+    result = {"sweep_dir": str(sweep.path), **compare_sweep(trials)}
+    if args.json:
+        print_json(result)
+    else:
+        print_sweep(result)
+    return 1 if result["best"] is None else 0
+
+
+def _flags_for_runs(args: argparse.Namespace) -> Iterator[str]:
+    """The profiler flags that were given, but for those that place the sweep's own folder."""
+    parser = argparse.ArgumentParser(add_help=False)
+    add_profiler_flags(parser)
+    for action in parser._actions:
+        flag, given = action.option_strings[0], getattr(args, action.dest)
+        if given is not None and action.dest not in ("log_dir", "run_name"):
+            for value in given if isinstance(given, list) else [given]:
+                yield flag if action.nargs == 0 else f"{flag}={value}"
+
+
+def _run_all(sweep: Sweep, combinations: Sequence[Combination], repeats: int) -> list[Trial]:
+    # Round by round, so that a machine that slows down does not count against one combination.
+    order = [(combination, repeat) for repeat in range(1, repeats + 1) for combination in combinations]
+    earlier = [sweep.earlier(*each) for each in order]
+    done = sum(trial is not None for trial in earlier)
+    progress = SweepProgress(len(order), done, repeats)
+    if done:
+        progress.say(f"Resuming {sweep.path}: {done} of {len(order)} runs have finished.")
+    if sweep.script_has_changed:
+        warn("the script has changed since some of those runs; to measure all again, give a new --run-name")
+    trials = []
+    try:
+        with progress.shown():
+            for (combination, repeat), trial in zip(order, earlier, strict=True):
+                if trial is None:
+                    progress.begin(label_of(combination.settings), repeat)
+                    trial = sweep.run(combination, repeat)
+                    progress.end(trial)
+                trials.append(trial)
+    except KeyboardInterrupt:
+        progress.say("Interrupted. The same command resumes the sweep.")
+        raise
+    return trials
