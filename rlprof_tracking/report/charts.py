@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 from rlprof_tracking.analysis.figures import gpu_util, steps_per_s
 from rlprof_tracking.analysis.noise import whole_windows
 from rlprof_tracking.analysis.phases import percent
-from rlprof_tracking.records.timeline import Interval, Timeline
+from rlprof_tracking.records.timeline import MAX_STRETCH_INTERVALS, Interval, Timeline
 from rlprof_tracking.records.window import Window
 from rlprof_tracking.report.page import REST_COLOUR, clip
 from rlprof_tracking.report.text import duration, number
@@ -184,7 +184,7 @@ def stretches(timeline: Timeline, shares_pct: Mapping[str, float], colours: Mapp
         best = max(candidates, key=news_pct)
         if chosen and news_pct(best) < 10:
             break
-        chosen.append(best)
+        chosen.append(best[:MAX_STRETCH_INTERVALS])
         for interval in best:
             unseen.pop(interval.phase, None)
     return [_stretch(intervals, colours) for intervals in sorted(chosen, key=lambda stretch: stretch[0].start_ms)]

@@ -10,9 +10,11 @@ from rlprof_tracking.report import comparison as words
 from rlprof_tracking.report.page import REST_COLOUR, Cell, Column, Segment, Table, clip, phase_colours, render
 from rlprof_tracking.report.text import number
 
+_BASIS = "Warm-up is left out. The range and the noise come from each run's own windows."
+
 
 def render_comparison(comparison: Mapping[str, Any]) -> str:
-    runs = comparison["runs"]
+    runs, speed = comparison["runs"], words.speed_table(comparison)
     phases, layers = words.cost_table(comparison, "phases"), words.cost_table(comparison, "layers")
     names = [row[0] for row in phases.rows[:-1]]
     colours = phase_colours(names)
@@ -31,7 +33,7 @@ def render_comparison(comparison: Mapping[str, Any]) -> str:
         conclusions=list(words.conclusions(comparison)),
         notes=comparison["notes"],
         step=words.step_name(comparison),
-        speed=_table(words.speed_table(comparison)),
+        speed=_table(speed._replace(headings=[heading.capitalize() for heading in speed.headings], notes=[_BASIS])),
         bars=Table([Column("Run", "name"), Column("", "bar long"), Column("Total")], bars),
         phases=_table(phases, colours=colours),
         layers=_table(layers),
@@ -44,5 +46,5 @@ def _table(plain: words.Table, style: str = "figure", colours: Mapping[str, str]
     rows: list[list[Cell | str]] = [
         [Cell(clip(name), colour=(colours or {}).get(name, "")), *cells] for name, *cells in plain.rows
     ]
-    columns = [Column(first, "name"), *(Column(clip(heading), style) for heading in others)]
+    columns = [Column(first.capitalize(), "name"), *(Column(clip(heading), style) for heading in others)]
     return Table(columns, rows, plain.notes)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import re
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -18,12 +19,13 @@ _OUR_COLOURS = {
     "buffer_add": "#8a63d2", "buffer_sample": "#c59bea", "data_wait": "#a8713f", "eval": "#e0559b",
     "checkpoint": "#2fb7cf", "logging": "#d9bd2b", "callbacks": "#d9493f", "warmup": "#b8a68a", "other": "#8b95a3",
 }  # fmt: skip
-_SPARE_COLOURS = ("#5563c1", "#b5468a", "#8a9a1f", "#13808f", "#f08f86", "#7fb4ee")
+_SPARE_COLOURS = ("#a8367a", "#8a9a1f", "#f08f86", "#13808f", "#7fb4ee", "#5563c1")
 REST_COLOUR = "#646e7c"
 NEUTRAL_COLOUR = "#6f8db3"
 
 _MAX_NAME = 100
 _MAX_TEXT = 800
+_BEFORE_UNIT = re.compile(r"(?<=\d) (?=%|ms\b)")
 
 
 class Segment(NamedTuple):
@@ -80,9 +82,11 @@ def _finalize(value: object) -> object:
     """Every value passes here before it is escaped. Plain text is bounded, and loses its control characters."""
     if isinstance(value, float):
         return f"{value:.2f}".removesuffix(".00")
-    if type(value) is str and (len(value) > _MAX_TEXT or not value.isprintable()):
-        return clip(value, _MAX_TEXT)
-    return value
+    if type(value) is not str:
+        return value
+    if len(value) > _MAX_TEXT or not value.isprintable():
+        value = clip(value, _MAX_TEXT)
+    return _BEFORE_UNIT.sub("\N{NO-BREAK SPACE}", value)
 
 
 @functools.cache
@@ -94,7 +98,6 @@ def _environment() -> Environment:
         finalize=_finalize,
         trim_blocks=True,
         lstrip_blocks=True,
-        optimized=False,  # there is nothing to fold, and trying takes a third of the compile time
     )
 
 
