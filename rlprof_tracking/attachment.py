@@ -66,7 +66,8 @@ class Attachment:
             self.meter.trace_gpu(busy_by_phase)
         self.publisher: Publisher | None = None
         self.active = True
-        self.is_open = False
+        #: For a run that is not open yet: opens it, at the latest when it ends. Without one it is dropped.
+        self.open_later: Callable[[], None] | None = None
         self.stopped = False  #: whether the loop has been told to stop
         self._link: RankLink | None = None
         self._rank_gpus: dict[int, list[dict[str, Any]]] = {}
@@ -77,7 +78,7 @@ class Attachment:
 
     def open(self, previous: Publisher | None) -> None:
         """Open the run folder and the trackers. Until then, windows wait in the meter."""
-        self.is_open = True
+        self.open_later = None
         if self._world_size > 1:
             self._link = RankLink(self.rank, self._world_size, self._faults)
         if self.rank == 0:
@@ -128,6 +129,8 @@ class Attachment:
         meta.device = ",".join(gpu["device"] for gpu in own) or "cpu"
         meta.framework, meta.cores, meta.world_size = self.loop.framework, self.meter.cores, self._world_size
         meta.env = self.meter.describe_env() or meta.env
+        counted = self.publisher is not None and self.publisher.run.history.totals()[0].env_steps
+        meta.counts_steps = bool(meta.env or self.meter.counters.env_steps or counted)
         meta.versions, meta.slurm = host.versions(), host.slurm()
         meta.settings = {**host.torch_settings(), **self.loop.settings}
 
@@ -185,6 +188,8 @@ class Attachment:
             self._ending.release()
 
     def _finish(self, status: str, deadline: float) -> None:
+        if self.open_later is not None:
+            self.open_later()
         if self._link is not None:
             if self.rank:
                 self._publish()

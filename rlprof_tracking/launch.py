@@ -127,7 +127,8 @@ class Launch:
     def _framework_starts(self) -> bool:
         """Ends the search for a plain loop. Returns whether the script has no profiler of its own running."""
         self._plain_wanted, self.found_training = False, True
-        if self._plain is not None:
+        if self._plain is not None and self._plain._attachment is not None:
+            self._plain._attachment.open_later = None
             self._plain.stop()
             self._plain = None
         return get_ident() not in running
@@ -143,17 +144,17 @@ class Launch:
         return original(*args, **kwargs)
 
     def _start_plain(self) -> Profiler:
-        profiler = Profiler()
+        profiler, self.found_training = Profiler(), True
         clock, recorder = profiler._clock, profiler._recorder
         due_ns = clock.now_ns() + _PROVISIONAL_NS
         with profiler._attach(Loop(), provisional=True) as attachment:
 
             def open_when_training(entering: Span) -> bool:
                 attachment.meter.time_torch()  # the script may import torch late
-                if not attachment.is_open and (recorder.has_updated or clock.now_ns() > due_ns):
+                if attachment.open_later and (recorder.has_updated or clock.now_ns() > due_ns):
                     began_ns = clock.now_ns()
                     with self._faults.guard("start the profiler"):
-                        profiler._open()
+                        attachment.open_later()
                     attachment.meter.add_overhead(began_ns - clock.now_ns())  # start-up is no running cost
                 return False
 
@@ -162,13 +163,6 @@ class Launch:
 
     def end(self, status: str) -> None:
         self._patches.undo()
-        plain = self._plain
-        if plain is not None and plain._is_running:
-            assert plain._attachment is not None
-            self.found_training = True
-            if not plain._attachment.is_open:
-                with self._faults.guard("start the profiler"):
-                    plain._open()
         for profiler in list(running.values()):
             profiler._end(status)
 

@@ -6,7 +6,8 @@ import contextlib
 import importlib
 import importlib.util
 import os
-from collections.abc import Iterator
+import sys
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -63,7 +64,6 @@ class ProfilerCallback(*_BASES):  # type: ignore[misc]
         self._profiler = Profiler(**options)
         self._env = env
         self._batches = 0
-        self._loader_id = 0
 
     @property
     def run_dir(self) -> Path:
@@ -75,7 +75,7 @@ class ProfilerCallback(*_BASES):  # type: ignore[misc]
 
     def on_fit_start(self, trainer: Any, pl_module: Any) -> None:
         with self._profiler._faults.guard("attach to the trainer"):
-            self._batches = self._loader_id = 0
+            self._batches = 0
             device = trainer.strategy.root_device
             loop = Loop(
                 "lightning",
@@ -88,6 +88,26 @@ class ProfilerCallback(*_BASES):  # type: ignore[misc]
             with self._profiler._attach(loop) as attachment:
                 _add_timers(attachment, trainer)
                 self._watch_envs(attachment, trainer, pl_module)
+                self._time_epoch_starts(attachment, trainer, pl_module)
+
+    def _time_epoch_starts(self, attachment: Attachment, trainer: Any, module: Any) -> None:
+        """Starting a loader starts its workers, and may step a dataset's env before any hook has seen the loader."""
+        recorder = attachment.meter.recorder
+        timer = recorder.timer(_ACTIONS["batch_to_device"])
+        searched = None
+
+        def start_loader(original: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+            nonlocal searched
+            if trainer.train_dataloader is not searched:
+                searched = trainer.train_dataloader
+                with self._profiler._faults.guard("watch the dataset's env"):
+                    self._watch_envs(attachment, trainer, module)
+            return timer(original, args, kwargs)
+
+        fetchers = sys.modules.get(type(trainer.fit_loop).__module__.replace("fit_loop", "fetchers"))
+        recorder.always.function(
+            getattr(getattr(fetchers, "_PrefetchDataFetcher", None), "__iter__", None), start_loader
+        )
 
     def _watch_envs(self, attachment: Attachment, trainer: Any, module: Any) -> None:
         env = self._env
@@ -118,15 +138,6 @@ class ProfilerCallback(*_BASES):  # type: ignore[misc]
             steps = trainer.max_steps if trainer.max_steps > 0 else float("inf")
             loop.target = ("updates", min(steps, batches / trainer.accumulate_grad_batches) - first)
             attachment.follow_progress()
-
-    def on_train_epoch_start(self, trainer: Any, pl_module: Any) -> None:
-        attachment, fetcher = self._profiler._attachment, getattr(trainer.fit_loop, "_data_fetcher", None)
-        if attachment is not None and attachment.active and id(fetcher) != self._loader_id:
-            with self._profiler._faults.guard("time the data loader"):
-                self._loader_id = id(fetcher)
-                # Starting an epoch's iterator starts its workers, and may fetch a batch.
-                attachment.meter.recorder.time_method(fetcher, "__iter__", _ACTIONS["batch_to_device"])
-                self._watch_envs(attachment, trainer, pl_module)
 
     def on_train_batch_end(self, trainer: Any, pl_module: Any, outputs: Any, batch: Any, batch_idx: int) -> None:
         self._batches += 1

@@ -179,7 +179,7 @@ class Profiler:
 
     @contextlib.contextmanager
     def _attach(self, loop: Loop, provisional: bool = False) -> Iterator[Attachment]:
-        """The block adds the framework's patches. A `provisional` run is stored only once `_open` is called."""
+        """The block adds the framework's patches. A `provisional` run is not stored yet: see `open_later`."""
         self._end("interrupted")  # a loop that was left without a word
         thread = get_ident()
         outer = running.get(thread)
@@ -190,7 +190,9 @@ class Profiler:
             with self._faults.guard("attach to the training loop"):
                 yield attachment
             with self._faults.guard("start the profiler"):
-                if not provisional:
+                if provisional:
+                    attachment.open_later = self._open
+                else:
                     self._open()
                 attachment.begin()
         except BaseException as error:

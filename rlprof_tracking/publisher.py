@@ -104,15 +104,17 @@ class Publisher:
     def add(self, window: Window, unix_ms: int) -> None:
         with self._lock:
             meta = self.run.meta
-            step = self._steps[window.rank] = self._steps.get(window.rank, 0) + window.env_steps
+            if window.rank == 0:
+                self._describe(meta)
+            # Without steps to go by, a chart's axis counts windows.
+            advance = window.env_steps if meta.counts_steps else int(not window.rank and not window.partial)
+            step = self._steps[window.rank] = self._steps.get(window.rank, 0) + advance
             # Trackers order rows of one step by time, so time must not go back when the wall clock does.
             self._unix_ms = max(unix_ms, self._unix_ms + 1)
             window = replace(window, step=step, unix_ms=self._unix_ms)
-            if window.rank == 0:
-                self._describe(meta)
-                if self._options.price_per_hour is not None:
-                    cost = self._options.price_per_hour * window.wall_ns / 3.6e12
-                    window = replace(window, cost={self._options.currency: cost})
+            if window.rank == 0 and self._options.price_per_hour is not None:
+                cost = self._options.price_per_hour * window.wall_ns / 3.6e12
+                window = replace(window, cost={self._options.currency: cost})
             update = self._feed.add(window)
             alerts = []
             if update is not None:

@@ -73,6 +73,7 @@ def mlflow_client(_empty_mlflow_db, tmp_path, monkeypatch):
     monkeypatch.setenv("MLFLOW_TRACKING_URI", f"sqlite:///{tmp_path}/mlflow.db")
     yield mlflow.MlflowClient()
     mlflow.end_run()
+    mlflow.set_tracking_uri(None)  # Lightning's logger sets it for the process
 
 
 @pytest.fixture(scope="session")
@@ -101,4 +102,6 @@ def clock(monkeypatch):
 @pytest.fixture
 def warnings_of(caplog):
     """The profiler's logged warnings that contain a text."""
-    return lambda text="": [r.getMessage() for r in caplog.records if r.name == "rlprof_tracking" and text in r.getMessage()]
+    return lambda text="": [
+        r.getMessage() for r in caplog.records if r.name == "rlprof_tracking" and text in r.getMessage()
+    ]

@@ -23,7 +23,7 @@ def compute_report(ranks: Sequence[Window], meta: RunMeta) -> dict[str, Any]:
         "cpu_core_hours": job.core_ns / NS_PER_HOUR,
         "busy_cpu_core_hours": sum(job.phase_cpu_ns.values()) / NS_PER_HOUR,
         "env_steps": job.env_steps,
-        "steps_per_s": steps_per_s(ranks),
+        "steps_per_s": steps_per_s(ranks) if meta.counts_steps else None,
         "updates": first.updates,
         "updates_per_s": first.updates / first.wall_ns * 1e9 if first.wall_ns else None,
         "peak_host_memory_mb": sum(window.peaks.get("host_peak_bytes", 0) for window in ranks) / 1e6 or None,
@@ -36,7 +36,7 @@ def compute_report(ranks: Sequence[Window], meta: RunMeta) -> dict[str, Any]:
             avg_gpu_util_pct=util,
             gpu_hours=hours,
             idle_gpu_hours=None if util is None else hours * (1 - util / 100),
-            steps_per_gpu_hour=job.env_steps / hours,
+            steps_per_gpu_hour=job.env_steps / hours if meta.counts_steps else None,
             energy_kwh=sum(job.gpu_energy_mj.values()) / 3.6e9 if job.gpu_energy_mj else None,
             peak_gpu_memory_mb=job.peaks.get("gpu_memory_bytes", 0) / 1e6 or None,
         )

@@ -27,7 +27,7 @@ def figures(ranks: Sequence[Window], meta: RunMeta) -> dict[str, Any]:
         "total_time_ms": ranks[0].wall_ns / 1e6,
         "env_steps": window.env_steps,
         "updates": ranks[0].updates,  # ranks make each update together
-        "steps_per_s": steps_per_s(ranks),
+        "steps_per_s": steps_per_s(ranks) if meta.counts_steps else None,
         "updates_per_s": ranks[0].updates / ranks[0].wall_ns * 1e9 if ranks[0].wall_ns else None,
         "profiler_overhead_pct": percent(window.overhead_ns, window.wall_ns) if window.wall_ns else None,
         "avg_util_pct": util,

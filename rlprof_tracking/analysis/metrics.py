@@ -56,7 +56,7 @@ def run_metrics(meta: RunMeta, history: History) -> tuple[dict[str, float], dict
     whole = {
         **compute,
         "total_time_ms": result["total_time_ms"],
-        "steady_steps_per_s": steps_per_s(history.steady_totals(meta.framework)),
+        "steady_steps_per_s": steps_per_s(history.steady_totals(meta.framework)) if meta.counts_steps else None,
         "budget_spent_pct": spent_pct(meta.budget, spending(ranks))[0] if meta.budget else None,
         "alerts": history.alert_count,
     }

@@ -22,7 +22,7 @@ def summarise(meta: RunMeta, history: History) -> dict[str, Any]:
         "device": meta.device,
         **figures(ranks, meta),
         "warmup_ms": (ranks[0].wall_ns - (steady[0].wall_ns if steady else 0)) / 1e6,
-        "steady_steps_per_s": steps_per_s(steady),
+        "steady_steps_per_s": steps_per_s(steady) if meta.counts_steps else None,
     }
     if meta.world_size > 1:
         summary["ranks"] = {str(window.rank): figures([window], meta) for window in ranks}

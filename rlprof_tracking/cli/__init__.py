@@ -37,7 +37,7 @@ class _Parser(argparse.ArgumentParser):
 
 def main(argv: Sequence[str] | None = None) -> int:
     """Exit status 0: fine; 1: a check failed; 2: bad input."""
-    argv = sys.argv[1:] if argv is None else argv
+    argv = sys.argv[1:] if argv is None else list(argv)
     parser = _Parser(prog="rlprof", description="See where a reinforcement-learning run wastes its hardware.")
     subparsers = parser.add_subparsers(dest="subcommand", required=True, metavar="COMMAND")
     for name, purpose in COMMANDS.items():
@@ -55,4 +55,6 @@ def main(argv: Sequence[str] | None = None) -> int:
         print("rlprof:", printable(" ".join(str(error).split())), file=sys.stderr)
         return 2
     except KeyboardInterrupt:
+        if argv[:1] == ["run"]:  # it is the script's
+            raise
         return 130

@@ -55,11 +55,16 @@ def execute(args: argparse.Namespace) -> int:
         if isinstance(error, SystemExit):
             raise
         _print_traceback(error)
-        return 130 if isinstance(error, KeyboardInterrupt) else 1
+        if not isinstance(error, KeyboardInterrupt):
+            return 1
     finally:
         launch.end(status_after(failure))
         if not launch.found_training and failure is None:
             warn("found no SB3 learn(), Lightning fit() or Gymnasium env to profile; see Profiler for other loops")
+    if failure is not None:
+        # Python ends by SIGINT, after its exit handlers, only for a KeyboardInterrupt that nothing catches.
+        sys.excepthook = lambda *_: None
+        raise failure
     return 0
 
 

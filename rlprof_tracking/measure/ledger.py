@@ -18,6 +18,7 @@ from rlprof_tracking.measure.recorder import BURST, CPU, CPU_GAP_NS, OWN
 
 Floats = NDArray[np.float64]
 Ints = NDArray[np.int64]
+Flags = NDArray[np.bool_]
 
 _LENGTHS = 64  # classes of stretch length, one per doubling
 _WALL, _CPU, _CALLS = range(3)
@@ -32,7 +33,7 @@ class Intervals:
     wall_ns: Floats  #: without the profiler's own time
     cpu_ns: Floats
     calls: Ints
-    seen: NDArray[np.bool_]  #: in a burst
+    seen: Flags  #: in a burst
     mix_row: Ints  #: an interval's row of `mix`
     mix: Floats  #: rows of shares by place
 
@@ -75,8 +76,8 @@ class Ledger:
         self._seen = True
         self._cpu_ns = cpu_ns
         self._open_step = (0, 0.0)  # start and time so far of an env call that is under way
-        self._rates = np.zeros((2, 0))  # wall and CPU time of short intervals in bursts, by anchor
-        self._samples: dict[int, tuple[float, Floats]] = {}  # by class: stretches, and their amounts by place
+        self._rates = np.zeros((2, 0, _LENGTHS))  # wall and CPU time in bursts, by anchor and length
+        self._samples: dict[int, tuple[float, Floats]] = {}  # by kind: stretches, and their amounts by place
 
     def add(self, log: Sequence[int] | Ints, until_ns: int, cpu_ns: int = 0) -> Sums:
         """Account for everything up to `until_ns`, when the process had used `cpu_ns`."""
@@ -107,9 +108,12 @@ class Ledger:
         self._open = [self._resume_code[last], int(times[-1])]
 
         anchors = np.array([self._index[item.anchor or item] for item in places])
+        first, kind = _stretches(anchors[place], wall, seen)
         marks = np.flatnonzero(all_codes == CPU)
-        cpu = self._spread_cpu(following[marks], np.append(values[marks], cpu_ns), anchors[place], wall, own, seen)
-        amounts, mix_row, mix, unexplained = self._unfold(anchors, place, np.array([wall, cpu, calls]), seen)
+        cpu = self._spread_cpu(following[marks], np.append(values[marks], cpu_ns), kind, wall, own, seen)
+        amounts, mix_row, mix, unexplained = self._unfold(
+            anchors, place, first, kind, np.array([wall, cpu, calls]), seen
+        )
 
         total = float(times[-1] - times[0])
         amounts[_WALL, 0] += total - wall.sum()
@@ -142,47 +146,44 @@ class Ledger:
             self._columns = np.array([(self._index[event.place], *event[1:]) for event in events]).T
             self._resume_code = {event.place: code for code, event in enumerate(events) if not any(event[1:])}
             grow = ((0, 0), (0, len(self._index) - self._rates.shape[1]))
-            self._rates = np.pad(self._rates, grow)
+            self._rates = np.pad(self._rates, (*grow, (0, 0)))
             self._samples = {key: (count, np.pad(sample, grow)) for key, (count, sample) in self._samples.items()}
         return list(self._index)
 
     def _spread_cpu(
-        self, positions: Ints, readings: Ints, anchor: Ints, wall: Floats, own: Floats, seen: NDArray[np.bool_]
+        self, positions: Ints, readings: Ints, kind: Ints, wall: Floats, own: Floats, seen: Flags
     ) -> Floats:
         """Each interval's CPU time. `readings` were taken before the intervals at `positions`, and at the end."""
-        stretch = np.searchsorted(positions, np.arange(len(wall) + 1), side="right")
+        reading = np.searchsorted(positions, np.arange(len(wall) + 1), side="right")
         size = len(readings)
-        used = np.diff(readings, prepend=self._cpu_ns) - np.bincount(stretch, own, size)
-        stretch = stretch[:-1]
-        used = np.maximum(used - np.bincount(stretch, minlength=size) * self._event_ns, 0)
-        rate = (used / np.maximum(np.bincount(stretch, wall, size), 1))[stretch]
+        used = np.diff(readings, prepend=self._cpu_ns) - np.bincount(reading, own, size)
+        reading = reading[:-1]
+        used = np.maximum(used - np.bincount(reading, minlength=size) * self._event_ns, 0)
+        rate = (used / np.maximum(np.bincount(reading, wall, size), 1))[reading]
 
-        # In a burst every change of phase has a reading, so there the rate of the stretch is the rate of its phase.
-        long = wall >= CPU_GAP_NS
-        teaches = seen & ~long
-        places = self._rates.shape[1]
-        learnt = np.array([np.bincount(anchor, amount * teaches, places) for amount in (wall, wall * rate)])
+        # In a burst every change of phase has a reading, so there that rate is the rate of the interval's phase.
+        learnt = np.array([np.bincount(kind, amount * seen, self._rates[0].size) for amount in (wall, wall * rate)])
+        learnt = learnt.reshape(self._rates.shape)
         self._rates = self._rates * np.where(learnt[0] > 0, 0.5, 1.0) + learnt
-        known = (self._rates[0] > 0)[anchor] & ~seen
-        expected = wall * np.where(known, (self._rates[1] / np.maximum(self._rates[0], 1))[anchor] + 1e-3, rate)
+        # A kind that no burst has met is taken to be like the rest of its anchor.
+        taught = np.where(self._rates[0] > 0, self._rates, self._rates.sum(axis=2, keepdims=True)).reshape(2, -1)
+        known = (taught[0] > 0)[kind] & ~seen
+        expected = wall * np.where(known, (taught[1] / np.maximum(taught[0], 1))[kind] + 1e-3, rate)
         # A long interval always ends at a reading, and gets what the short ones before it leave.
-        short_cpu = np.bincount(stretch, expected * ~long, size)
-        long_wall = np.bincount(stretch, wall * long, size)
+        long = wall >= CPU_GAP_NS
+        short_cpu = np.bincount(reading, expected * ~long, size)
+        long_wall = np.bincount(reading, wall * long, size)
         to_short = np.where(long_wall > 0, np.minimum(short_cpu, used), used)
         long_rate = (used - to_short) / np.maximum(long_wall, 1)
-        return np.where(long, wall * long_rate[stretch], expected * (to_short / np.maximum(short_cpu, 1e-9))[stretch])
+        return np.where(long, wall * long_rate[reading], expected * (to_short / np.maximum(short_cpu, 1e-9))[reading])
 
     def _unfold(
-        self, anchors: Ints, place: Ints, amounts: Floats, seen: NDArray[np.bool_]
+        self, anchors: Ints, place: Ints, first: Flags, kind: Ints, amounts: Floats, seen: Flags
     ) -> tuple[Floats, Ints, Floats, float]:
         """Amounts by place, with the time between bursts handed to the sampled places."""
         size = len(anchors)
-        anchor = anchors[place]
-        first = np.append(True, (anchor[1:] != anchor[:-1]) | (seen[1:] != seen[:-1]))
         stretch = np.cumsum(first) - 1
-        lengths = np.log2(np.bincount(stretch, amounts[_WALL]) + 1).astype(np.int64)
-        kind = anchor * _LENGTHS + lengths[stretch]
-        hides = np.bincount(anchors, minlength=size)[anchor] > 1
+        hides = np.bincount(anchors, minlength=size)[anchors[place]] > 1
 
         # The first and last stretches are cut off by the batch's ends, so their lengths would mislead.
         teaches = np.flatnonzero(seen & hides & (stretch > 0) & (stretch < stretch[-1]))
@@ -236,3 +237,11 @@ class Ledger:
         done = int(finishes.sum())
         keep = counted[:done]
         return EnvCalls(start[:done][keep], ends[finishes][keep], step[:done][keep])
+
+
+def _stretches(anchor: Ints, wall: Floats, seen: Flags) -> tuple[Flags, Ints]:
+    """For each interval: whether it begins a stretch with one anchor, and that stretch's kind (anchor and length)."""
+    first = np.append(True, (anchor[1:] != anchor[:-1]) | (seen[1:] != seen[:-1]))
+    stretch = np.cumsum(first) - 1
+    lengths = np.log2(np.bincount(stretch, wall) + 1).astype(np.int64)
+    return first, anchor * _LENGTHS + lengths[stretch]

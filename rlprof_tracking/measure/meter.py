@@ -84,6 +84,8 @@ class Meter:
 
     def continue_run(self, timeline: Timeline, elapsed_ns: int) -> None:
         """Add to `timeline`, of a run that had lasted `elapsed_ns` before this meter started."""
+        for stretch in self.timeline.stretches if not elapsed_ns else ():  # taken before the run was opened
+            timeline.add(stretch)
         self.timeline, self._elapsed_ns = timeline, elapsed_ns
 
     @property
@@ -147,11 +149,11 @@ class Meter:
             self.poll_gpus()
             until_ns = self.collect()
             wall_ns = until_ns - self._opened_ns
-            if not wall_ns:
+            if partial and not wall_ns:
                 return
             tally, self._tally, self._opened_ns = self._tally, Tally(), until_ns
             for pool in self._pools:
-                pool.account(tally)
+                pool.account(tally, until_ns)
             self.gpus.close_window(tally, until_ns)
             memory, peak = host.memory_bytes()
             workers = sum(pool.memory_bytes() for pool in self._pools)

@@ -18,6 +18,10 @@ class _Unknown(Exception):
     """Why a GPU cannot be read."""
 
 
+class _Missing(_Unknown):
+    pass
+
+
 class Gpu:
     """`device` is the name that CUDA gives it, such as "cuda:0", which need not be NVML's index."""
 
@@ -25,11 +29,13 @@ class Gpu:
         self.device = device
         self.facts: dict[str, Any] = {"device": device}
         self.problem: str | None = None
+        self.exists = False
         self._handle: Any = None
         self._initialised = False
         try:
             self._open()
         except (_Unknown, pynvml.NVMLError) as error:
+            self.exists &= not isinstance(error, _Missing)
             self.problem = str(error) if self._initialised or isinstance(error, _Unknown) else f"no NVML: {error}"
 
     def _open(self) -> None:
@@ -42,7 +48,9 @@ class Gpu:
             self.facts["name"] = properties.name
         pynvml.nvmlInit()
         self._initialised = True
-        self._handle = _find(ordinal, getattr(properties, "uuid", None))
+        entry = _visible_entry(ordinal)
+        self.exists = True
+        self._handle = _find(entry, getattr(properties, "uuid", None))
         self.facts.update(name=self._ask(pynvml.nvmlDeviceGetName), uuid=self._ask(pynvml.nvmlDeviceGetUUID))
         if (self._ask(pynvml.nvmlDeviceGetMigMode) or (0,))[0] == pynvml.NVML_DEVICE_MIG_ENABLE:
             self._handle = None  # its memory and energy would be those of the whole card
@@ -95,10 +103,16 @@ _MIG = "it is split by MIG, for which NVML has no utilisation"
 _FAILED = "NVML stopped answering"
 
 
-def _find(ordinal: int, uuid: object) -> Any:
+def _visible_entry(ordinal: int) -> str:
+    """What CUDA_VISIBLE_DEVICES calls the device: an index or a UUID."""
     visible = os.environ.get("CUDA_VISIBLE_DEVICES")
-    entries = None if visible is None else [entry.strip() for entry in visible.split(",") if entry.strip()]
-    entry = str(ordinal) if entries is None else "".join(entries[ordinal : ordinal + 1])
+    entries = [str(index) for index in range(pynvml.nvmlDeviceGetCount())] if visible is None else visible.split(",")
+    if ordinal >= len(entries):
+        raise _Missing("there is no such GPU" + ("" if visible is None else f" under CUDA_VISIBLE_DEVICES={visible}"))
+    return entries[ordinal].strip()
+
+
+def _find(entry: str, uuid: object) -> Any:
     if entry.startswith("MIG-"):
         raise _Unknown(_MIG)
     if uuid is not None:
@@ -114,4 +128,4 @@ def _find(ordinal: int, uuid: object) -> Any:
         if os.environ.get("CUDA_DEVICE_ORDER") != "PCI_BUS_ID" and len(set(map(pynvml.nvmlDeviceGetName, handles))) > 1:
             raise _Unknown("the cards differ, so CUDA's order is not known; set CUDA_DEVICE_ORDER=PCI_BUS_ID")
         return handles[int(entry)]
-    raise _Unknown("there is no such GPU" + ("" if visible is None else f" under CUDA_VISIBLE_DEVICES={visible}"))
+    raise _Missing(f"{entry!r} in CUDA_VISIBLE_DEVICES names no GPU")

@@ -27,6 +27,7 @@ BURST = -2  #: the value is whether a burst is on from here
 
 #: Between bursts the CPU clock, which is a system call, is read at the first change of phase after this long.
 CPU_GAP_NS = 20_000_000
+_CHORES_GAP_NS = 50_000_000
 _FULL_LOG = 80_000
 _MAX_ENTRIES_UNCHECKED = 256
 _NEVER = 1 << 62
@@ -43,7 +44,8 @@ class _Node(dict[Span, tuple["_Node", int]]):
     def __missing__(self, span: Span) -> tuple[_Node, int]:
         event = enter(self.place, span)
         if event and event.updates:
-            self.recorder.note_first_update()
+            self.recorder.has_updated = True
+            self.recorder.hurry()
         self[span] = (self.recorder.node_at(event.place), self.recorder.code_of(event)) if event else (self, self.code)
         return self[span]
 
@@ -72,7 +74,7 @@ class Recorder:
         self.has_updated = False
         self._reads_cpu = reads_cpu
         self._bursting = True
-        self._granted = self._taken = self._burst_began = self._burst_own_ns = 0
+        self._chores_due = self._granted = self._taken = self._burst_began = self._burst_own_ns = 0
 
     def start(self) -> int:
         """Begin to log this thread, and return the time."""
@@ -105,11 +107,10 @@ class Recorder:
         self._taken += size
         return taken
 
-    def note_first_update(self) -> None:
-        """Set `has_updated`, and run the chores at the next span."""
-        self.has_updated = True
-        self._granted -= self.countdown
-        self.countdown = 0
+    def hurry(self) -> None:
+        """Run the chores at the next span that allows it."""
+        self._granted -= self.countdown + 1
+        self.countdown = -1
 
     def node_at(self, place: Place) -> _Node:
         if place not in self._nodes:
@@ -185,6 +186,8 @@ class Recorder:
         if now > self.due:
             self.log.extend((OWN, now, CPU, self.clock.cpu_ns()))
             self.due = -1 if self._bursting else now + CPU_GAP_NS
+            if now > self._chores_due:
+                self.hurry()
         else:
             self.log.extend((OWN, now))
         if self.countdown < 0 and entering is not None and not entering.sampled:
@@ -199,6 +202,7 @@ class Recorder:
 
     def _switch(self, now: int, entering: Span) -> None:
         schedule = self.schedule
+        self._chores_due = now + _CHORES_GAP_NS
         schedule.left -= self._granted - self.countdown
         if schedule.left <= 0:
             position = self._taken + len(self.log)

@@ -26,8 +26,7 @@ class Tally:
         self.env_steps += sums.env_steps
         self.updates += sums.updates
         self.overhead_ns += sums.own_ns + sums.timer_ns * COLD_FACTOR
-        amounts = zip(sums.places, sums.wall_ns.tolist(), sums.cpu_ns.tolist(), sums.calls.tolist(), strict=True)
-        rows = list(amounts)
+        rows = list(zip(sums.places, sums.wall_ns.tolist(), sums.cpu_ns.tolist(), sums.calls.tolist(), strict=True))
         # The root comes last, so that a tie goes to a phase with a name.
         for place, wall, cpu, calls in rows[1:] + rows[:1]:
             if wall or calls:
@@ -36,8 +35,8 @@ class Tally:
                 self.phase_calls[place.phase] += calls
                 if place.part:
                     self.part_ns[f"{place.phase}/{place.part}"] += wall
-                if place.layer:
-                    self.layer_ns[place.layer] += wall
+            if place.layer and (wall or sums.env_calls):
+                self.layer_ns[place.layer] += wall
 
     def add_step_times(self, step_ns: Floats) -> None:
         if len(step_ns):

@@ -110,9 +110,9 @@ class WorkerPool:
         if self._visible or self._fetched:
             self._waits = np.hstack([self._waits, [calls.start_ns, calls.end_ns]])
 
-    def account(self, tally: Tally) -> None:
-        """Rebook the window's env time by what the workers did."""
-        self._read_logs(tally)
+    def account(self, tally: Tally, end_ns: int) -> None:
+        """Rebook the env time of the window that ends at `end_ns`, by what the workers did."""
+        self._read_logs(tally, end_ns)
         vector = self._watched.vector_layer or ""
         reset = min(self._reset_owed_ns, tally.layer_ns.get(vector, 0.0))
         if reset:
@@ -142,9 +142,9 @@ class WorkerPool:
                 tally.phase_cpu_ns[phase] += (used_s - self._cpu_booked_s) * 1e9 * time / sum(times.values())
             self._cpu_booked_s = used_s
 
-    def _read_logs(self, tally: Tally) -> None:
+    def _read_logs(self, tally: Tally, end_ns: int) -> None:
         until_ns = 0
-        while self._fetched:
+        while self._fetched and self._fetched[0][0].until_ns <= end_ns:
             logs = self._fetched.popleft()
             self._workers += [_Worker(0.0)] * (len(logs) - len(self._workers))
             for index, log in enumerate(logs):
@@ -172,12 +172,12 @@ class WorkerPool:
                 tally.worker_steps[str(index)] += len(sums.steps.step_ns)
             tally.phase_calls["env_reset"] += int(np.count_nonzero(reset))
             for place, wall in zip(sums.places, sums.wall_ns.tolist(), strict=True):
-                if place.layer and wall:
+                if place.layer:
                     layers[self._outside_name(place.layer)] += wall
         reset_ns = float((slowest_with_reset - slowest).sum())
         waited_ns = float((ends - starts).sum()) - reset_ns
         self._reset_owed_ns += reset_ns
-        if waited_ns > 0 and layers:
+        if waited_ns > 0 and layers.total():
             simulation = float(stepping.sum()) / len(self._workers)
             self._shares = (simulation / waited_ns, max(float(slowest.sum()) - simulation, 0.0) / waited_ns)
             self._layer_shares = {name: wall / layers.total() for name, wall in layers.items()}

@@ -4,10 +4,13 @@ from __future__ import annotations
 
 import logging
 import os
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 
 logger = logging.getLogger("rlprof_tracking")
+
+_MAX_REMEMBERED = 1000
 
 
 class Faults:
@@ -37,8 +40,14 @@ class Faults:
             if ours and os.environ.get("RLPROF_STRICT") == "1":
                 raise
             logger.debug("rlprof: could not %s", action, exc_info=True)
-            self.warn(action, f"could not {action} ({describe(error)}); training goes on")
+            # One cause may strike at several boundaries, and one boundary again and again.
+            cause = describe(error)
+            if cause not in self._warned:
+                self.warn(action, f"could not {action} ({cause}); training goes on")
+                self._warned.add(cause if len(self._warned) < _MAX_REMEMBERED else action)
 
 
 def describe(error: BaseException) -> str:
-    return f"{type(error).__name__}: {' '.join(str(error).split()):.300}"
+    """One line, without the password that a URL in it may hold."""
+    text = re.sub(r"(?<=://)[^/\s]*@", "", " ".join(str(error).split()))
+    return f"{type(error).__name__}: {text:.200}"

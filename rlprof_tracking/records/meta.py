@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-import math
 import numbers
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass, field
+from types import NoneType
 from typing import Any
 
 from rlprof_tracking.records.keys import safe_name
@@ -25,6 +25,7 @@ class RunMeta:
     device: str = "cpu"
     cores: float = 1.0  #: usable, by affinity and cgroup quota
     world_size: int = 1
+    counts_steps: bool = True  #: false for a loop that neither watches an env nor calls `step`
     gpus: list[dict[str, Any]] = field(default_factory=list)  #: index, name, uuid
     #: `n_envs`, `kind` ("single", "serial", "subprocess" or "native"), `id`, `layers` (outermost first),
     #: `vector_layer`, `base_layers` and `observation_bytes`; empty without an env
@@ -58,12 +59,33 @@ class RunMeta:
         meta = cls()
         for name, default in vars(meta).copy().items():
             value = data.get(name, default)
-            if not isinstance(value, (int, float) if isinstance(default, float) else type(default)):
+            if not _fits(name, value, (int, float) if isinstance(default, float) else type(default)):
                 raise ValueError(f"{name} has a wrong value")
             setattr(meta, name, value)
         if meta.status not in STATUSES:
             raise ValueError(f"its status is {meta.status!r}")
         return meta
+
+
+_ITEMS: dict[str, Any] = {
+    "gpus": dict, "trackers": dict, "budget": (int, float), "target": int, "notes": str, "tags": str, "versions": str,
+    "slurm": str, "settings": (str, int, float),
+}  # fmt: skip
+_ENV: dict[str, Any] = {
+    "n_envs": int, "kind": str, "id": (str, NoneType), "layers": list, "vector_layer": (str, NoneType),
+    "base_layers": list, "observation_bytes": (int, NoneType),
+}  # fmt: skip
+
+
+def _fits(name: str, value: Any, kind: Any) -> bool:
+    if not isinstance(value, kind):
+        return False
+    if name == "env":
+        return all(_fits(key, item, _ENV.get(key, object)) for key, item in value.items())
+    if isinstance(value, (list, dict)):
+        items = value.values() if isinstance(value, dict) else value
+        return all(_fits("", item, _ITEMS.get(name, str if name.endswith("layers") else object)) for item in items)
+    return not isinstance(value, (int, float)) or abs(value) < 1e100
 
 
 def plain_settings(settings: Mapping[str, object]) -> dict[str, Any]:
@@ -74,6 +96,6 @@ def plain_settings(settings: Mapping[str, object]) -> dict[str, Any]:
             plain[safe_name(name)] = value
         elif isinstance(value, numbers.Integral):
             plain[safe_name(name)] = int(value)
-        elif isinstance(value, numbers.Real) and math.isfinite(value):
+        elif isinstance(value, numbers.Real) and abs(float(value)) < 1e100:
             plain[safe_name(name)] = float(value)
     return plain

@@ -52,8 +52,8 @@ class Window:
     alerts: tuple[Mapping[str, Any], ...] = ()
 
     def to_json(self) -> dict[str, Any]:
-        """The fields that differ from their defaults."""
-        return {name: value for name, value in vars(self).items() if value}
+        """The fields that differ from their defaults, and always `wall_ns`."""
+        return {name: value for name, value in vars(self).items() if value or name == "wall_ns"}
 
     @classmethod
     def from_json(cls, data: object) -> Window:

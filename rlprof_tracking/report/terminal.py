@@ -17,8 +17,10 @@ def print_summary(summary: Mapping[str, Any], report: Path | None) -> None:
         out.print(printable(text).encode(out.encoding, "replace").decode(out.encoding), style=style, soft_wrap=True)
 
     out.print()
-    pace = f"{summary['env_steps']:,} steps in {duration(summary['total_time_ms'])}"
-    say(f"rlprof: {summary['name']} ({summary['status']}): {pace}, {number(summary['steps_per_s'])} steps/s", "bold")
+    pace = duration(summary["total_time_ms"])
+    if summary["steps_per_s"] is not None:
+        pace = f"{summary['env_steps']:,} steps in {pace}, {number(summary['steps_per_s'])} steps/s"
+    say(f"rlprof: {summary['name']} ({summary['status']}): {pace}", "bold")
     if summary["phase_stats"]:
         out.print(table(["phase", "time", "share", f"{device_kind(summary)} use", "calls"], _phase_rows(summary)))
     if env := summary.get("env"):

@@ -68,6 +68,7 @@ class MlflowTracker:
         if self._uri.startswith("sqlite:"):
             # Setting the database up holds the interpreter for seconds; beside training it would distort the profile.
             self._connect()
+            self._client.search_experiments(max_results=1)
 
     def _connect(self) -> None:
         from mlflow import MlflowClient

@@ -19,7 +19,7 @@ def slow_layers(run: Steady) -> Iterator[Finding]:
         repeated = env["kind"] == "serial" and vector in names[:index]
         each_ms = ms / (env["n_envs"] or 1) if repeated else ms
         evidence = {"time_fraction_pct": share, "ms_per_step": each_ms}
-        cost = f"{name} takes {short(each_ms)} ms a step, {share:.0f} % of the run."
+        cost = f"{name} takes {short(each_ms)} ms a step{' in each env' if repeated else ''}, {share:.0f} % of the run."
         if name in run.meta.env.get("base_layers", ()):
             if share >= 35 and each_ms >= 0.4:
                 advice = (
@@ -74,10 +74,16 @@ def parallel_envs(run: Steady) -> Iterator[Finding]:
     simulation, straggling, transport = (ms.get(part, 0.0) for part in ("simulation", "straggler_wait", "transport"))
     vector, n_envs = str(run.meta.env.get("vector_layer")), env["n_envs"] or 1
     if parts["transport"] >= 15 and transport > simulation:
-        if simulation * n_envs < simulation + straggling + transport:
-            fix = "Step them in this process instead: DummyVecEnv, or Gymnasium's SyncVectorEnv."
+        waited = simulation + straggling + transport
+        if simulation * n_envs < waited:
+            fix = (
+                f"In this process the {n_envs} envs would take about {short(simulation * n_envs)} ms a step, against "
+                f"{short(waited)} ms now: use DummyVecEnv, or Gymnasium's SyncVectorEnv."
+            )
         else:
-            fix = "Use no more workers than cores, and send less: uint8 observations, small infos, shared memory."
+            fix = "Send less: uint8 observations, small infos, shared memory."
+        if n_envs > run.meta.cores:
+            fix += f" With {n_envs} workers on {run.meta.cores:g} cores, part of that time is waiting for a core."
         advice = (
             f"Reaching the workers takes {short(transport)} ms a step, and the env itself {short(simulation)} ms. {fix}"
         )

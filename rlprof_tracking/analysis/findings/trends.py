@@ -44,10 +44,12 @@ def slowdown(run: Steady) -> Iterator[Finding]:
 
 def memory_growth(run: Steady) -> Iterator[Finding]:
     series = [window for window in run.series if "host_memory_bytes" in window.peaks]
+    if run.meta.framework != "sb3" and (run.phase("buffer_add") or run.phase("buffer_sample")):
+        # Its bytes are not known, so only the time after it must be full can be judged.
+        capacity = run.meta.settings.get("buffer_size")
+        series = [window for window in series if isinstance(capacity, (int, float)) and window.step > capacity]
     if len(series) < 4:
         return
-    if "buffer_bytes" not in series[-1].peaks and (run.phase("buffer_add") or run.phase("buffer_sample")):
-        return  # a buffer of unknown size may be filling
     points = [series[0], *(part[-1] for part in _thirds(series[1:]))]
     mb = [(point.peaks["host_memory_bytes"] - point.peaks.get("buffer_bytes", 0)) / 1e6 for point in points]
     grown = mb[-1] - mb[0]

@@ -1,0 +1,207 @@
+"""The steady-state CPU cost of profiling, against the same seeded run without it. Linux only.
+
+The two runs of a pair go at once, pinned to one core, so that the machine's noise strikes both alike. Each reports the
+CPU time of its process and its workers over the same updates. The table gives the median of the pairs.
+"""
+
+from __future__ import annotations
+
+import argparse
+import contextlib
+import cProfile
+import logging
+import multiprocessing
+import os
+import shutil
+import statistics
+import tempfile
+import time
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from pathlib import Path
+from queue import SimpleQueue
+from typing import Any
+
+import offline  # noqa: F401
+
+# isort: split
+import mlflow
+import psutil
+import pyinstrument
+import torch
+import workloads
+from stable_baselines3.common.callbacks import BaseCallback
+
+from rlprof_tracking import lightning, sb3
+from rlprof_tracking.records.folder import read_windows
+
+#: Bursts are more frequent for this long; see `measure.bursts`.
+WARM_UP_S = 12.0
+#: What else is measured on a workload, beside this package.
+OTHERS = {
+    "ppo": ("nothing", "empty callback", "cProfile", "pyinstrument", "torch.profiler"),
+    "lightning": ("nothing", "empty callback", "SimpleProfiler"),
+}
+FORK = multiprocessing.get_context("fork")
+
+
+class Empty(BaseCallback):
+    def _on_step(self) -> bool:
+        return True
+
+
+@dataclass(frozen=True)
+class Job:
+    workload: str
+    tracker: str
+    core: int
+    database: Path
+
+
+def train(job: Job, tool: str, on_update: Callable[[], None]) -> None:
+    """In a child process. Never returns."""
+    os.setpgid(0, 0)
+    os.sched_setaffinity(0, {job.core})
+    os.chdir(tempfile.mkdtemp(dir=job.database.parent))
+    shutil.copy(job.database, "mlflow.db")
+    is_sb3 = job.workload != "lightning"
+    callbacks: list[Any] = []
+    if tool == "rlprof":
+        callbacks = [(sb3 if is_sb3 else lightning).ProfilerCallback(trackers=job.tracker, run_name="run")]
+    elif tool == "empty callback":
+        callbacks = [Empty() if is_sb3 else workloads.pl.Callback()]
+    others = {
+        "cProfile": cProfile.Profile,
+        "pyinstrument": pyinstrument.Profiler,
+        "torch.profiler": torch.profiler.profile,
+    }
+    with others.get(tool, contextlib.nullcontext)():
+        if is_sb3:
+            workloads.run_sb3(job.workload, callbacks, on_update)
+        else:
+            workloads.run_lightning(callbacks, "simple" if tool == "SimpleProfiler" else None, on_update)
+
+
+def cpu_s() -> float:
+    # The clock of another process's CPU time, which is finer than the ticks that psutil reads.
+    return time.process_time() + sum(time.clock_gettime((~child.pid << 3) | 2) for child in psutil.Process().children())
+
+
+def run_until_answered(targets: list[Callable[[Any], None]]) -> list[Any]:
+    """Each target gets a pipe for its one answer. They all go on training until the last has answered."""
+    pipes = [FORK.Pipe(duplex=False) for _ in targets]
+    processes = [FORK.Process(target=target, args=(pipe[1],)) for target, pipe in zip(targets, pipes, strict=True)]
+    for process in processes:
+        process.start()
+    try:
+        for (receiver, _), process in zip(pipes, processes, strict=True):
+            while not receiver.poll(1):
+                if not process.is_alive():
+                    raise RuntimeError("a training process ended early")
+        return [receiver.recv() for receiver, _ in pipes]
+    finally:
+        for process in processes:
+            with contextlib.suppress(ProcessLookupError):
+                os.killpg(process.pid, 9)
+            process.join()
+
+
+def pilot(job: Job) -> tuple[float, float]:
+    """Alone on its core: updates a second, and what the profiler says that it costs in its second window."""
+
+    def target(pipe: Any) -> None:
+        times: list[float] = []
+
+        def on_update() -> None:
+            times.append(time.monotonic())
+            if times[-1] - times[0] > 21.5:
+                window = [item for item in read_windows(Path("rlprof_runs/run")) if not item.partial][1]
+                pipe.send((len(times) / (times[-1] - times[0]), 100 * window.overhead_ns / window.wall_ns))
+                time.sleep(60)
+
+        train(job, "rlprof", on_update)
+
+    return run_until_answered([target])[0]  # type: ignore[no-any-return]
+
+
+def pair(job: Job, tool: str, first: int, last: int, swapped: bool) -> float:
+    """The cost of `tool` in per cent, over the updates from `first` to `last`."""
+    barrier = FORK.Barrier(2)
+
+    def target_for(tool: str) -> Callable[[Any], None]:
+        def target(pipe: Any) -> None:
+            count, began = 0, 0.0
+
+            def on_update() -> None:
+                nonlocal count, began
+                count += 1
+                if count in (1, first):
+                    barrier.wait()
+                    began = cpu_s()
+                elif count == last:
+                    pipe.send(cpu_s() - began)
+
+            train(job, tool, on_update)
+
+        return target
+
+    order = -1 if swapped else 1
+    bare, profiled = run_until_answered([target_for("nothing"), target_for(tool)][::order])[::order]
+    return float(100 * (profiled / bare - 1))
+
+
+def measure(job: Job, tools: list[str], pairs: int, seconds: float) -> str:
+    rate, own_figure = pilot(job)
+    rows = []
+    for tool in tools:
+        # The general profilers' costs are large, and their memory grows, so a short stretch serves.
+        warm_up_s, length_s = (WARM_UP_S, seconds) if tool == "rlprof" else (2, seconds / (2 if tool in _SMALL else 6))
+        first = 2 + round(warm_up_s * rate / 2)
+        last = first + max(1, round(length_s * rate / 2))
+        costs = [pair(job, tool, first, last, swapped=bool(index % 2)) for index in range(pairs)]
+        own = f"{own_figure:.2f} %" if tool == "rlprof" else ""
+        each = ", ".join(f"{cost:+.1f}" for cost in sorted(costs))
+        rows.append(f"| {job.workload} | {tool} | {statistics.median(costs):+.2f} % | {each} | {own} |")
+    return "\n".join(rows)
+
+
+_SMALL = ("nothing", "empty callback", "SimpleProfiler")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("workloads", nargs="*", default=workloads.WORKLOADS, help=", ".join(workloads.WORKLOADS))
+    parser.add_argument("--pairs", type=int, default=5)
+    parser.add_argument("--seconds", type=float, default=30, help="of wall time that a pair measures")
+    parser.add_argument("--tracker", default="mlflow", help="MLflow on SQLite costs most, as it runs in the process")
+    parser.add_argument("--only-ours", action="store_true", help="leave out the noise, the floor and other profilers")
+    parser.add_argument(
+        "--cores", type=int, default=1, help="measure this many workloads at once, each on its own core"
+    )
+    args = parser.parse_args()
+    for name in ("lightning.pytorch", "pytorch_lightning", "mlflow"):
+        logging.getLogger(name).setLevel(logging.ERROR)
+    torch.optim.Adam([torch.zeros(1, requires_grad=True)])  # its imports are slow; the children inherit them
+
+    free_cores: SimpleQueue[int] = SimpleQueue()
+    for core in sorted(os.sched_getaffinity(0))[-args.cores :]:
+        free_cores.put(core)
+    with tempfile.TemporaryDirectory() as folder:
+        database = Path(folder, "empty.db")
+        os.chdir(folder)
+        mlflow.MlflowClient(f"sqlite:///{database}").search_experiments()
+
+        def measure_on_free_core(workload: str) -> None:
+            core = free_cores.get()
+            tools = ["rlprof", *(() if args.only_ours else OTHERS.get(workload, ()))]
+            print(measure(Job(workload, args.tracker, core, database), tools, args.pairs, args.seconds), flush=True)
+            free_cores.put(core)
+
+        print("| workload | with | median cost | each pair | its own figure |\n|---|---|--:|---|--:|", flush=True)
+        with ThreadPoolExecutor(args.cores) as pool:
+            list(pool.map(measure_on_free_core, args.workloads))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,72 @@
+"""A simulated driver behind pynvml's real names. Readings are whole numbers that average the past 1/6 s."""
+
+import bisect
+import random
+from types import SimpleNamespace
+from unittest.mock import create_autospec
+
+import pynvml
+
+from rlprof_tracking import profiler
+
+PERIOD_NS = 10**9 // 6
+
+
+class Card:
+    def __init__(self, clock, index, name="Simulated A"):
+        self.clock, self.name, self.uuid = clock, name, f"GPU-{index}{index}aa-bb"
+        self.times, self.busy = [0, clock.now], [0.0, 0.0]
+        self.held, self.mig, self.error, self.pids = True, 0, None, []
+
+    def work(self, ms, duty):
+        self.times += [self.clock.now, self.clock.now + round(ms * 1e6)]
+        self.busy += [self.busy[-1], self.busy[-1] + ms * 1e6 * duty]
+
+    def busy_until(self, time):
+        index = bisect.bisect_right(self.times, time)
+        if index == len(self.times):
+            return self.busy[-1]
+        share = (time - self.times[index - 1]) / (self.times[index] - self.times[index - 1])
+        return self.busy[index - 1] + share * (self.busy[index] - self.busy[index - 1])
+
+    def rates(self):
+        if self.error:
+            raise pynvml.NVMLError(self.error)
+        end = self.clock.now // PERIOD_NS * PERIOD_NS if self.held else self.clock.now
+        return SimpleNamespace(gpu=round(100 * (self.busy_until(end) - self.busy_until(end - PERIOD_NS)) / PERIOD_NS))
+
+
+class Driver:
+    def __init__(self, clock, monkeypatch):
+        self.clock, self.cards = clock, [Card(clock, index) for index in range(3)]
+        self.random, self.poll_due, self.open = random.Random(0), 0, 0
+        functions = {
+            "nvmlInit": lambda: setattr(self, "open", self.open + 1),
+            "nvmlShutdown": lambda: setattr(self, "open", self.open - 1),
+            "nvmlDeviceGetCount": lambda: len(self.cards),
+            "nvmlDeviceGetHandleByIndex": lambda index: self.cards[index],
+            "nvmlDeviceGetHandleByUUID": lambda uuid: {card.uuid: card for card in self.cards}[uuid],
+            "nvmlDeviceGetName": lambda card: card.name,
+            "nvmlDeviceGetUUID": lambda card: card.uuid,
+            "nvmlDeviceGetMigMode": lambda card: [card.mig, card.mig],
+            "nvmlDeviceGetUtilizationRates": Card.rates,
+            "nvmlDeviceGetMemoryInfo": lambda card: SimpleNamespace(used=2 * 10**9),
+            "nvmlDeviceGetTotalEnergyConsumption": lambda card: clock.now * 200 // 10**6,  # 200 W
+            "nvmlDeviceGetComputeRunningProcesses": lambda card: [SimpleNamespace(pid=pid) for pid in card.pids],
+        }
+        for name, function in functions.items():
+            monkeypatch.setattr(pynvml, name, create_autospec(getattr(pynvml, name), side_effect=function))
+        monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
+        monkeypatch.delenv("CUDA_DEVICE_ORDER", raising=False)
+
+    def spend(self, ms, *duties):
+        """Moves the clock on, with the monitor looking at the GPUs as often as it really would."""
+        for card, duty in zip(self.cards, duties, strict=False):
+            card.work(ms, duty)
+        end = self.clock.now + round(ms * 1e6)
+        while self.poll_due < end:
+            self.clock.now = max(self.poll_due, self.clock.now)
+            for running in profiler.running.values():
+                running._attachment._monitor._look(None)
+            self.poll_due = self.clock.now + int(self.random.uniform(0.1, 0.2) * 1e9)
+        self.clock.now = end

@@ -1,0 +1,80 @@
+"""Holds the package against its layering."""
+
+import ast
+import doctest
+import importlib.metadata
+
+import pytest
+
+import rlprof_tracking
+from rlprof_tracking.analysis import arrays
+from tests.planted import ROOT, python
+
+PACKAGE = ROOT / "rlprof_tracking"
+MAY_IMPORT = {
+    "records": set(),
+    "analysis": {"records"},
+    "measure": {"records"},
+    "importers": {"records"},
+    "trackers": {"records"},
+    "report": {"records", "analysis"},
+}
+
+
+def imports(path):
+    for node in ast.walk(ast.parse(path.read_text())):
+        if isinstance(node, ast.ImportFrom):
+            assert node.level == 0, path
+            yield from (f"{node.module}.{alias.name}" for alias in node.names)
+        elif isinstance(node, ast.Import):
+            yield from (alias.name for alias in node.names)
+
+
+@pytest.mark.parametrize("layer", MAY_IMPORT)
+def test_a_layer_imports_only_those_below_it(layer):
+    paths = list((PACKAGE / layer).rglob("*.py"))
+    used = {
+        (path.name, name.split(".")[1])
+        for path in paths
+        for name in imports(path)
+        if name.startswith("rlprof_tracking.")
+    }
+    assert paths
+    assert {(file, other) for file, other in used if other not in {layer, *MAY_IMPORT[layer]}} == set()
+
+
+def test_only_the_launcher_imports_the_frameworks_callbacks_and_nothing_the_command_line():
+    outer = ("rlprof_tracking.sb3.", "rlprof_tracking.lightning.", "rlprof_tracking.cli.")
+    users = {path.name for path in PACKAGE.glob("*.py") for name in imports(path) if name.startswith(outer)}
+    assert users == {"launch.py", "__main__.py"}
+
+
+def test_the_core_loads_no_framework_and_no_tracker():
+    heavy = "torch jax gymnasium stable_baselines3 lightning pytorch_lightning mlflow wandb tensorboard scipy pynvml"
+    script = f"""
+import sys
+from rlprof_tracking import *
+with Profiler() as prof, phase("update"):
+    prof.step()
+print("loaded:", sorted(set({heavy.split()}) & sys.modules.keys()))
+"""
+    assert "loaded: []" in python("-c", script).stdout
+
+
+@pytest.mark.parametrize(
+    ("module", "hidden"), [("sb3", ["stable_baselines3"]), ("lightning", ["lightning", "pytorch_lightning"])]
+)
+def test_a_missing_framework_says_what_to_install(module, hidden):
+    script = f"import sys; sys.modules.update(dict.fromkeys({hidden})); import rlprof_tracking.{module}"
+    assert "pip install" in python("-c", script, check=False).stderr.splitlines()[-1]
+
+
+def test_the_public_names_and_the_version():
+    expected = {"Profiler", "phase", "Alert", "Budget", "load_run", "track_gpu_utilization", "profile_env_wrappers"}
+    assert set(rlprof_tracking.__all__) == expected
+    assert rlprof_tracking.__version__ == importlib.metadata.version("rlprof-tracking")
+
+
+def test_the_docstrings_examples():
+    result = doctest.testmod(arrays)
+    assert (result.failed, result.attempted > 0) == (0, True)

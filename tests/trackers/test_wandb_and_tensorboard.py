@@ -1,0 +1,182 @@
+"""These two share a file, since W&B can sync TensorBoard's."""
+
+import json
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import wandb
+from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+from torch.utils.tensorboard import SummaryWriter
+
+from rlprof_tracking import Profiler, load_run
+from rlprof_tracking.sb3 import ProfilerCallback
+from rlprof_tracking.trackers import WandbTracker
+from tests.planted import PlantedEnv, only_run, python, small_ppo
+from tests.servers import wait_until
+
+IDLE = "rlprof/idle_fraction_pct"
+
+
+@pytest.fixture(autouse=True)
+def _fresh_wandb():
+    yield
+    wandb.teardown()
+
+
+def records(kind):
+    (folder,) = Path("wandb").glob("offline-run-*")
+    command = [sys.executable, "-m", "wandb", "leet", "inspect", "--json", str(folder)]
+    lines = subprocess.run(command, capture_output=True, text=True, check=True).stdout.splitlines()
+    return [record[kind] for record in map(json.loads, lines) if record["type"] == kind]
+
+
+def rows():
+    return [record["item"] for record in records("history")]
+
+
+def events(folder):
+    return EventAccumulator(str(folder), size_guidance={"scalars": 0, "tensors": 0}).Reload()
+
+
+def text(board, key):
+    return board.Tensors(f"{key}/text_summary")[-1].tensor_proto.string_val[0].decode()
+
+
+def stored(run_dir):
+    return [(update.step, pytest.approx(update.metrics[IDLE], abs=1e-4)) for update in load_run(run_dir).updates()]
+
+
+def window(clock, prof):
+    with prof.phase("update"):
+        clock.spend("", 1000)
+    prof.step(10)
+    clock.window(prof)
+    count = prof._publisher.run.history.update_count
+    wait_until(lambda: all(sender.location["delivered"] == count for sender in prof._publisher._senders), "delivery")
+
+
+@pytest.fixture
+def no_batching(monkeypatch):
+    monkeypatch.setattr("rlprof_tracking.trackers.sender._CPU_BUDGET", 1e9)
+
+
+@pytest.mark.parametrize("explicit_steps", [False, True])
+def test_wandb_keeps_the_users_rows_and_steps(explicit_steps, clock, no_batching):
+    run = wandb.init()
+    with Profiler(interval_s=1, verbose=0, alerts=["idle_fraction_pct > 60"], tags={"grant": "A"}) as prof:
+        for index in range(6):
+            window(clock, prof)
+            window(clock, prof)
+            wandb.log({"reward": index}, step=100 * index if explicit_steps else None)
+        clock.spend("", 1)
+    assert wandb.run is run
+    assert (run.summary["rlprof/run/bottleneck_phase"], run.summary["rlprof/run/env_steps"]) == ("update", 120)
+    assert run.config["rlprof/tag/grant"] == "A"
+    run.finish()
+    history = rows()
+    scale = 100 if explicit_steps else 1
+    assert [(row["_step"], row["reward"]) for row in history if "reward" in row] == [(scale * i, i) for i in range(6)]
+    assert len([row for row in history if IDLE in row and "rlprof/step" in row]) >= 6
+    (alert,) = records("alert")
+    assert "idle_fraction_pct > 60" in alert["title"]
+    (artifact,) = records("artifact")
+    assert "rlprof/windows.jsonl" in json.dumps(artifact)
+    assert "rlprof/report" in json.dumps(records("summary"))
+
+
+def test_a_wandb_run_of_our_own_is_offline_without_an_account_and_has_every_window(clock, no_batching, monkeypatch):
+    modes, init = [], wandb.init
+    monkeypatch.setattr(
+        wandb, "init", lambda **given: modes.append(given["mode"]) or init(**{**given, "mode": "offline"})
+    )
+    for name in ("WANDB_MODE", "WANDB_API_KEY"):
+        monkeypatch.delenv(name, raising=False)
+    monkeypatch.setenv("NETRC", "none")
+    with Profiler(trackers="wandb", interval_s=1, verbose=0) as prof:
+        for _ in range(3):
+            window(clock, prof)
+        assert wandb.run is None
+        clock.spend("", 1)
+    assert modes == ["offline"]
+    assert [(row["rlprof/step"], row[IDLE]) for row in rows()] == stored(prof.run_dir)
+    assert records("exit")
+
+
+def test_a_script_that_logs_nothing_can_ask_for_rows(clock, no_batching):
+    with wandb.init() as run, Profiler(trackers=WandbTracker(run, commit=True), interval_s=1, verbose=0) as prof:
+        window(clock, prof)
+        window(clock, prof)
+        clock.spend("", 1)
+    assert [(row["rlprof/step"], row[IDLE]) for row in rows()] == stored(prof.run_dir)
+
+
+def test_wandb_finish_before_we_end(clock, no_batching, warnings_of):
+    wandb.init()
+    with Profiler(interval_s=1, verbose=0) as prof:
+        window(clock, prof)
+        wandb.finish()
+        clock.spend("", 1)
+    assert len(warnings_of("finished before the profiler")) == 1
+    assert (wandb.run, prof.summary()["status"]) == (None, "finished")
+
+
+SYNCED = """
+import sys, wandb
+wandb.init(sync_tensorboard=True)
+from rlprof_tracking.sb3 import ProfilerCallback
+from rlprof_tracking.trackers import TensorBoardTracker
+from tests.planted import PlantedEnv, small_ppo
+trackers = "auto" if sys.argv[1] == "auto" else ["wandb", TensorBoardTracker()]
+callback = ProfilerCallback(interval_s=0.1, trackers=trackers, log_dir=sys.argv[2])
+small_ppo(PlantedEnv(step_ms=1), tensorboard_log="tb").learn(640, callback=callback)
+wandb.finish()
+"""
+
+
+@pytest.mark.parametrize(("trackers", "log_dir"), [("auto", "rlprof_runs"), ("own file", "tb/PPO_0/runs")])
+def test_sync_tensorboard_loses_none_of_the_users_points(trackers, log_dir):
+    python("-c", SYNCED, trackers, log_dir)
+    history = rows()
+    assert [row["global_step"] for row in history if "time/fps" in row] == list(range(64, 641, 64))
+    arrived = [(row["global_step"], row[IDLE]) for row in history if IDLE in row]
+    assert dict(arrived) == dict(stored(only_run(log_dir).run_dir))
+
+
+def test_auto_writes_through_sb3s_writer():
+    profiled = ProfilerCallback(interval_s=0.05, verbose=0, alerts=["steps_per_s > 0"], tags={"x": "<b>|*y*"})
+    small_ppo(PlantedEnv(step_ms=1), tensorboard_log="tb").learn(256, callback=profiled)
+    assert len(list(Path("tb").rglob("*tfevents*"))) == 1
+    board = events("tb/PPO_1")
+    assert [event.step for event in board.Scalars("time/fps")] == [64, 128, 192, 256]
+    assert [(event.step, event.value) for event in board.Scalars(IDLE)] == stored(profiled.run_dir)
+    assert text(board, "rlprof/run/bottleneck_phase") == profiled.summary()["bottleneck_phase"]
+    assert "steps_per_s &#62; 0" in text(board, "rlprof/alert")
+    assert "| tag/x | &#60;b&#62;&#124;&#42;y&#42; |" in text(board, "rlprof/settings")
+    assert Path("tb/PPO_1/rlprof/report.html").is_file()
+
+
+def test_auto_finds_a_loops_writer_and_opens_no_second_file_once_it_is_closed(clock, no_batching):
+    writer = SummaryWriter("tb")
+    with Profiler(interval_s=1, verbose=0) as prof:
+        window(clock, prof)
+        writer.close()
+        window(clock, prof)
+    assert len(list(Path("tb").glob("*tfevents*"))) == 1
+    assert [event.step for event in events("tb").Scalars(IDLE)] == [10]
+    assert events(prof.run_dir / "tensorboard").Scalars(IDLE)[0].step == 20
+
+
+def test_several_trackers_at_once_and_push_to_one_that_the_run_never_had(clock, no_batching, mlflow_client, rlprof):
+    for _ in range(2):
+        with Profiler(trackers=["tensorboard", "mlflow"], run_name="run", interval_s=1, verbose=0) as prof:
+            window(clock, prof)
+            clock.spend("", 1)
+    assert rlprof("push", prof.run_dir, "--tracker", "wandb", "--tracker", "tensorboard")[0] == 0
+    expected = stored(prof.run_dir)
+    assert len(expected) == 4
+    assert [(event.step, event.value) for event in events(prof.run_dir / "tensorboard").Scalars(IDLE)] == expected
+    assert [(row["rlprof/step"], row[IDLE]) for row in rows()] == expected
+    (run,) = mlflow_client.search_runs(["0"])
+    assert len(mlflow_client.get_metric_history(run.info.run_id, IDLE)) == 4
