@@ -68,6 +68,7 @@ class Attachment:
         self.active = True
         #: For a run that is not open yet: opens it, at the latest when it ends. Without one it is dropped.
         self.open_later: Callable[[], None] | None = None
+        self.may_stop = False  #: while false, there is no need to ask `should_stop`
         self.stopped = False  #: whether the loop has been told to stop
         self._link: RankLink | None = None
         self._rank_gpus: dict[int, list[dict[str, Any]]] = {}
@@ -91,6 +92,7 @@ class Attachment:
             self.follow_progress()
             if self._options.budget:
                 self._monitor.tick_s = 0.1
+        self.may_stop = self._link is not None or (self.publisher is not None and self.publisher.stop_wanted)
         exits.end_runs_at_exit()
 
     def begin(self) -> None:
@@ -139,6 +141,7 @@ class Attachment:
         if self.publisher is not None:
             self.publisher.check_budget(self.meter.open_ns, self._unix_ms())
             self.meter.add_overhead(self.publisher.take_sender_cpu_ns())
+            self.may_stop |= self.publisher.stop_wanted
             if self._link is not None:
                 self._link.stop_wanted = self.publisher.stop_wanted
         if not self.loop.is_running():

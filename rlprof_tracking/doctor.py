@@ -12,7 +12,7 @@ from typing import Any
 from rlprof_tracking.measure import host
 from rlprof_tracking.measure.clock import Clock
 from rlprof_tracking.measure.nvml import Gpu
-from rlprof_tracking.measure.recorder import calibrate
+from rlprof_tracking.measure.timers import calibrate
 
 # What it enables, the distributions that provide it, and our extra.
 _OPTIONAL = (

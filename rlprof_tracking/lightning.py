@@ -17,7 +17,8 @@ from rlprof_tracking.measure.env_search import find_envs
 from rlprof_tracking.measure.exits import status_after
 from rlprof_tracking.measure.layers import is_env
 from rlprof_tracking.measure.places import Span
-from rlprof_tracking.measure.recorder import Phase, Recorder
+from rlprof_tracking.measure.recorder import Recorder
+from rlprof_tracking.measure.timers import make_phase, time_method, timer
 from rlprof_tracking.options import OptionArguments
 from rlprof_tracking.profiler import Profiler
 from rlprof_tracking.records.keys import safe_name
@@ -93,7 +94,7 @@ class ProfilerCallback(*_BASES):  # type: ignore[misc]
     def _time_epoch_starts(self, attachment: Attachment, trainer: Any, module: Any) -> None:
         """Starting a loader starts its workers, and may step a dataset's env before any hook has seen the loader."""
         recorder = attachment.meter.recorder
-        timer = recorder.timer(_ACTIONS["batch_to_device"])
+        timed = timer(recorder, _ACTIONS["batch_to_device"])
         searched = None
 
         def start_loader(original: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -102,7 +103,7 @@ class ProfilerCallback(*_BASES):  # type: ignore[misc]
                 searched = trainer.train_dataloader
                 with self._profiler._faults.guard("watch the dataset's env"):
                     self._watch_envs(attachment, trainer, module)
-            return timer(original, args, kwargs)
+            return timed(original, args, kwargs)
 
         fetchers = sys.modules.get(type(trainer.fit_loop).__module__.replace("fit_loop", "fetchers"))
         recorder.always.function(
@@ -174,11 +175,11 @@ def _settings(trainer: Any, module: Any) -> dict[str, Any]:
 
 def _add_timers(attachment: Attachment, trainer: Any) -> None:
     recorder, theirs = attachment.meter.recorder, trainer.profiler
-    recorder.time_method(trainer.fit_loop.epoch_loop.val_loop, "run", Span("eval"))
+    time_method(recorder, trainer.fit_loop.epoch_loop.val_loop, "run", Span("eval"))
     logging = Span("logging")
     for logger in trainer.loggers:
         for name in ("log_metrics", "log_hyperparams", "save"):
-            recorder.time_method(logger, name, logging)
+            time_method(recorder, logger, name, logging)
     trainer.profiler = _Actions(recorder, theirs, trainer.callbacks)
     attachment.on_end.append(lambda: setattr(trainer, "profiler", theirs))
 
@@ -206,7 +207,7 @@ class _Actions(dict[str, Any]):
             is_theirs = owner == f"[Callback]{callback.state_key}" and not isinstance(callback, ProfilerCallback)
             if is_theirs and (not does_nothing or hook in vars(callback)):
                 span = Span("callbacks", safe_name(type(callback).__name__))
-        self[action] = _UNTIMED if span is None else Phase(self._recorder, span)
+        self[action] = _UNTIMED if span is None else make_phase(self._recorder, span)
         return self[action]
 
     @contextlib.contextmanager

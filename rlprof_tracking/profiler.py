@@ -17,7 +17,8 @@ from rlprof_tracking.measure.clock import Clock
 from rlprof_tracking.measure.exits import status_after
 from rlprof_tracking.measure.layers import is_env
 from rlprof_tracking.measure.places import Span
-from rlprof_tracking.measure.recorder import F, Phase, Recorder, decorated
+from rlprof_tracking.measure.recorder import Recorder
+from rlprof_tracking.measure.timers import Phase, make_phase
 from rlprof_tracking.options import OptionArguments, Options, check_options
 from rlprof_tracking.publisher import Publisher
 from rlprof_tracking.records import keys
@@ -128,7 +129,7 @@ class Profiler:
             while safe in self._own_names or safe in (*keys.PHASES, keys.UNRESOLVED):
                 safe = f"{base}_{next(numbers)}"
             self._own_names.add(safe)
-        self._phases[name] = Phase(self._recorder, Span(safe, updates=int(safe == "update")))
+        self._phases[name] = make_phase(self._recorder, Span(safe, updates=int(safe == "update")))
         return self._phases[name]
 
     def watch_env(self, env: Env) -> Env:
@@ -223,11 +224,18 @@ def _check_name(name: object) -> None:
         raise ValueError("a phase's name must not be empty")
 
 
-class phase:
+def phase(name: str) -> Phase:
     """Marks a phase of the profiler that is running on this thread, and does nothing if there is none.
 
     Use it as a context manager or as a decorator.
     """
+    if not isinstance(name, str):
+        _check_name(name)
+    return _ambient_phase(name)
+
+
+class _AmbientPhase(Phase):
+    """Looks for the profiler at each use, since a decorator is made long before."""
 
     def __init__(self, name: str) -> None:
         _check_name(name)
@@ -236,16 +244,20 @@ class phase:
 
     def __enter__(self) -> None:
         thread = get_ident()
-        profiler = running.get(thread)
-        inner = None if profiler is None else profiler.phase(self._name)
-        self._entered.setdefault(thread, []).append(inner)
-        if inner is not None:
+        if thread in running:
+            inner = running[thread].phase(self._name)
+            self._entered.setdefault(thread, []).append(inner)
             inner.__enter__()
+        elif self._entered.get(thread):
+            self._entered[thread].append(None)
 
-    def __exit__(self, kind: object, error: object, traceback: object) -> None:
+    def __exit__(self, kind: Any, error: Any, traceback: Any) -> None:
         entered = self._entered.get(get_ident())
         if entered and (inner := entered.pop()) is not None:
             inner.__exit__(kind, error, traceback)
 
-    def __call__(self, function: F) -> F:
-        return decorated(function, functools.partial(phase, self._name))
+    def __reduce__(self) -> tuple[Any, ...]:
+        return phase, (self._name,)
+
+
+_ambient_phase = functools.lru_cache(maxsize=256)(_AmbientPhase)

@@ -86,7 +86,7 @@ class Publisher:
                 return
 
     def connect(self, trackers: Sequence[Tracker]) -> None:
-        run, hold_s = self.run, 3 * self._options.interval_s
+        run, hold_s = self.run, 6 * self._options.interval_s
         self._senders = [
             Sender(tracker, run.info(), run.history.update_count, run.updates, self._faults, hold_s)
             for tracker in trackers

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import sys
 import threading
 from collections.abc import Callable, Iterator
@@ -13,6 +14,7 @@ try:
     from stable_baselines3.common import evaluation
     from stable_baselines3.common.callbacks import BaseCallback, CallbackList, CheckpointCallback, EvalCallback
     from stable_baselines3.common.logger import TensorBoardOutputFormat
+    from torch.optim import Optimizer
 except ModuleNotFoundError as error:
     raise ImportError(
         "rlprof_tracking.sb3 needs Stable-Baselines3: pip install stable-baselines3 (or install the extra [sb3])"
@@ -22,6 +24,7 @@ from rlprof_tracking.attachment import Attachment, Loop
 from rlprof_tracking.measure.devices import parse_devices
 from rlprof_tracking.measure.exits import status_after
 from rlprof_tracking.measure.places import Span
+from rlprof_tracking.measure.timers import time_method, timer
 from rlprof_tracking.options import OptionArguments
 from rlprof_tracking.profiler import Profiler
 from rlprof_tracking.records.keys import safe_name
@@ -36,6 +39,7 @@ _SETTINGS = (
     "seed", "learning_rate", "gamma", "batch_size", "n_steps", "n_epochs", "buffer_size", "learning_starts",
     "gradient_steps",
 )  # fmt: skip
+_FREQUENT_STEPS = 16  # with updates at least this often, bursts meet enough of them
 _LOOP = ("other",)  # what a callback or an evaluation does with the policy or the buffer stays with it
 _INFERENCE = Span("inference", sampled=True, within=_LOOP)
 _BUFFER_ADD = Span("buffer_add", sampled=True, within=_LOOP)
@@ -90,7 +94,15 @@ class ProfilerCallback(BaseCallback):
 
     def _on_step(self) -> bool:
         attachment = self._profiler._attachment
-        return attachment is None or not attachment.should_stop()
+        return attachment is None or not attachment.may_stop or not attachment.should_stop()
+
+    on_step = _on_step
+
+    def __init_subclass__(cls) -> None:
+        """A subclass may rely on the work that this class saves itself at each step."""
+        for name in ("on_step", "update_locals"):
+            if getattr(cls, name) is getattr(ProfilerCallback, name):
+                setattr(cls, name, getattr(BaseCallback, name))
 
     def _on_training_end(self) -> None:
         self._profiler.stop()
@@ -144,7 +156,7 @@ class _Timers:
         model, counters = self._model, self._meter.counters
         counters.env_steps = lambda: model.num_timesteps
         counters.updates = lambda: model._n_updates
-        self._meter.watch(model.env, split_steps=False)
+        self._meter.watch(model.env, exclusive=True)
         if hasattr(model, "evaluate_candidates"):
             self._time_ars()
         else:
@@ -158,11 +170,11 @@ class _Timers:
             self._time_callback(callback)
 
     def _time(self, target: object, name: str, span: Span) -> None:
-        self._recorder.time_method(target, name, span)
+        time_method(self._recorder, target, name, span)
 
     def _time_outermost(self, target: object, name: str, span: Span) -> None:
         """For what `learn()` itself calls: an error there ends the run."""
-        self._recorder.always.method(target, name, self._recorder.timer(span, self._on_error))
+        self._recorder.always.method(target, name, timer(self._recorder, span, self._on_error))
 
     def _on_error(self, error: BaseException) -> None:
         self._attachment.end(status_after(error))
@@ -175,9 +187,9 @@ class _Timers:
             raise
 
     def _time_evaluations(self, within: tuple[str, ...] | None) -> None:
-        timer = self._recorder.timer(Span("eval", within=within))
+        timed = timer(self._recorder, Span("eval", within=within))
         for module in (evaluation, sys.modules.get("sb3_contrib.common.maskable.evaluation")):
-            self._recorder.always.function(getattr(module, "evaluate_policy", None), timer)
+            self._recorder.always.function(getattr(module, "evaluate_policy", None), timed)
 
     def _time_rollouts(self, is_jax: bool) -> None:
         model, policy = self._model, self._model.policy
@@ -207,8 +219,11 @@ class _Timers:
     def _time_updates(self, is_jax: bool) -> None:
         if not is_jax:
             self._time_outermost(self._model, "train", _UPDATE)
+            if _steps_between_updates(self._model) <= _FREQUENT_STEPS:
+                holders = (self._model, *self._model.policy.modules())
+                self._meter.time_torch([v for item in holders for v in vars(item).values() if isinstance(v, Optimizer)])
             return
-        timers = [self._recorder.timer(span, self._on_error) for span in (_UPDATE, Span("warmup", updates=1))]
+        timers = [timer(self._recorder, span, self._on_error) for span in (_UPDATE, Span("warmup", updates=1))]
 
         def first_apart(original: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
             """The first update is mostly compilation."""
@@ -222,7 +237,7 @@ class _Timers:
         self._time_outermost(model, "_do_one_update", _UPDATE)
         self._time(model, "evaluate_candidates", Span("other", counted=False))
         self._time_evaluations(("callbacks",))
-        self._recorder.sampled.function(type(model.policy).predict, self._recorder.timer(_INFERENCE))
+        self._recorder.sampled.function(type(model.policy).predict, timer(self._recorder, _INFERENCE))
 
     def _time_callback(self, callback: Any) -> None:
         span = Span("callbacks", safe_name(type(callback).__name__))
@@ -231,6 +246,12 @@ class _Timers:
                 if getattr(type(callback), name) is not getattr(BaseCallback, name):
                     self._time_outermost(callback, name, span)
                     break
+
+
+def _steps_between_updates(model: Any) -> float:
+    if (frequency := getattr(model, "train_freq", None)) is not None:
+        return frequency.frequency if frequency.unit.value == "step" else math.inf
+    return getattr(model, "n_steps", math.inf)
 
 
 def _filled_bytes(buffer: Any) -> int:

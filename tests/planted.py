@@ -23,7 +23,7 @@ class FakeClock:
         self.ms = Counter()
 
     def as_clock(self):
-        return Clock(lambda: self.now, lambda: self.cpu, lambda: self.now + self.unix_offset)
+        return Clock(lambda: self.now, lambda: self.now / 1e9, lambda: self.cpu, lambda: self.now + self.unix_offset)
 
     def spend(self, name, ms, cores=0.0):
         self.ms[name] += ms

@@ -3,6 +3,7 @@
 import json
 import random
 import threading
+from itertools import pairwise
 
 import gymnasium as gym
 import pytest
@@ -96,6 +97,8 @@ def test_bursts_keep_a_rare_cost_in_its_layer(clock, period):
         for _ in range(60_000):
             env.step(0)
             seen += prof._recorder.sampled.on
+            if env.unwrapped.steps % 1000 == 0:
+                prof._attachment._monitor._look(None)  # as the monitor would, had real time passed
             with prof.phase("inference"):
                 clock.spend("inference", 0.1, cores=2)
     summary = prof.summary()
@@ -294,10 +297,7 @@ def test_the_timeline_is_a_bounded_sample_of_the_whole_run(clock):
     stretches = load_run(prof.run_dir).timeline.stretches
     assert len(stretches) == 32
     assert stretches[0][0][:3] == (0, 2.5, "-a")
-    assert (
-        max(after[0].start_ms - before[0].start_ms for before, after in zip(stretches, stretches[1:], strict=False))
-        < 12_000
-    )
+    assert max(after[0].start_ms - before[0].start_ms for before, after in pairwise(stretches)) < 12_000
     assert stretches[-1][0].start_ms > 140_000
     assert ",-a," not in (prof.run_dir / "intervals.csv").read_text()
 

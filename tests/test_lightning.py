@@ -87,7 +87,8 @@ def test_exact_parts_and_identical_weights(clock, package, manual, accumulate, o
         lightning.Trainer(max_epochs=1, accumulate_grad_batches=accumulate, callbacks=callbacks, **BARE).fit(module)
         return module
 
-    assert same_weights(train(None), train(profiled := callback()))
+    profiled = callback()
+    assert same_weights(train(None), train(profiled))
     summary = profiled.summary()
     parts = {"forward": 24, "backward": clock.ms["backward"], "optimizer": 11 * optimizer_steps}
     assert summary["phase_stats"]["update"]["parts"] == parts

@@ -20,7 +20,8 @@ if __name__ == "__main__":
     if sys.argv[1] == "ddp_spawn":
         from rlprof_tracking.lightning import ProfilerCallback
         callbacks.append(ProfilerCallback(trackers="mlflow", interval_s=0.3))
-    trainer = pl.Trainer(devices=2, strategy=sys.argv[1], max_epochs=1, limit_val_batches=0, callbacks=callbacks, **BARE)
+    settings = dict(devices=2, strategy=sys.argv[1], max_epochs=1, limit_val_batches=0, **BARE)
+    trainer = pl.Trainer(callbacks=callbacks, **settings)
     trainer.fit(Module(size=100, data_ms=30, slow_rank=1))
     if callbacks:
         json.dump(callbacks[0].summary(), open("parent.json", "w"))

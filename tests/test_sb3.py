@@ -307,7 +307,8 @@ from sbx import PPO, SAC
 from rlprof_tracking.sb3 import ProfilerCallback
 SAC("MlpPolicy", "Pendulum-v1", learning_starts=20, batch_size=16, policy_kwargs={"net_arch": [16]}).learn(
     80, callback=ProfilerCallback(run_name="sac"))
-PPO("MlpPolicy", "CartPole-v1", n_steps=32, batch_size=32, n_epochs=1).learn(96, callback=ProfilerCallback(run_name="ppo"))
+PPO("MlpPolicy", "CartPole-v1", n_steps=32, batch_size=32, n_epochs=1).learn(
+    96, callback=ProfilerCallback(run_name="ppo"))
 """
 
 

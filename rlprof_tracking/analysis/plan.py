@@ -99,7 +99,7 @@ def make_plan(
     currency: str | None = None,
 ) -> dict[str, Any]:
     """The pilot supplies what is `None`. Without a pilot a run holds one GPU. Raises `ValueError` without a rate."""
-    warnings = []
+    warnings: list[str] = []
     if pilot is not None:
         if rate is None:
             rate = pilot.steps_per_s

@@ -83,7 +83,7 @@ def _median(repeats: Sequence[_Repeat]) -> _Repeat:
 
 
 def _row(trials: Sequence[Trial], repeats: Sequence[_Repeat], finished: Sequence[Sequence[_Repeat]]) -> dict[str, Any]:
-    row = {
+    row: dict[str, Any] = {
         "settings": dict(trials[0].combination.settings),
         "status": "finished" if repeats else trials[-1].status,
         "reason": None if repeats else trials[-1].reason,

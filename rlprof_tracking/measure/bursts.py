@@ -5,34 +5,44 @@ from __future__ import annotations
 import random
 
 #: The share of the run's time that bursts may cost.
-BUDGET = 0.0015
-#: The budget at the start, from which it falls as 1 / (1 + seconds), so that short runs get enough samples.
+BUDGET = 0.001
+#: The budget at the start, which halves every `_HALVING_S`, so that short runs get enough samples.
 _EARLY_BUDGET = 0.02
-#: Timers cost this much more between real work, which evicts them from the caches, than in a calibration loop.
-COLD_FACTOR = 2.0
+_HALVING_S = 2.0
+#: In a burst, timers cost about this much more than in a calibration loop: real work evicts them from the caches.
+_COLD_FACTOR = 4.0
+_EAGER_FACTOR = 16
 _FIRST_BURST = 256
 
 
 class BurstSchedule:
-    """Lengths are counted in entries of spans, not in time: a timer would mostly end right after a slow call."""
+    """Lengths are counted in entries of spans, not in time: a timer would mostly end right after a slow call.
 
-    def __init__(self, now_ns: int) -> None:
+    Args:
+        share: This process's share of the budget.
+    """
+
+    def __init__(self, now_s: float, share: float = 1.0) -> None:
         self.on = True
         self.left = _FIRST_BURST
         self.eager = False  #: set while much time goes to slow calls of a kind that no burst has met
+        self._share = share
         self._random = random.Random(0)
-        self._began_ns = self._cycle_began_ns = now_ns
+        self._began_s = self._cycle_began_s = now_s
         self._burst = self._cycle = self.left
-        self._time_ns = self._entries = 0.0
+        self._time_s = self._entries = 0.0
 
-    def advance(self, now_ns: int, cost_ns: float) -> None:
-        """Go on to the next burst or gap. `cost_ns` is what the burst that ends here cost."""
+    def advance(self, now_s: float, timers_s: float, pauses_s: float) -> None:
+        """Go on to the next burst or gap. The arguments after the time are the costs of a burst that ends here."""
         if self.on:
-            self._time_ns = 0.9 * self._time_ns + now_ns - self._cycle_began_ns
+            self._time_s = 0.9 * self._time_s + now_s - self._cycle_began_s
             self._entries = 0.9 * self._entries + self._cycle
-            self._cycle_began_ns = now_ns
-            budget = max(BUDGET * (8 if self.eager else 1), _EARLY_BUDGET / (1 + (now_ns - self._began_ns) / 1e9))
-            gap = cost_ns / (budget * max(self._time_ns / self._entries, 1.0)) - self._burst
+            self._cycle_began_s = now_s
+            early = _EARLY_BUDGET * 0.5 ** ((now_s - self._began_s) / _HALVING_S)
+            allowed_s = (
+                self._share * max(BUDGET * (_EAGER_FACTOR if self.eager else 1), early) * self._time_s / self._entries
+            )
+            gap = (timers_s * _COLD_FACTOR + pauses_s) / max(allowed_s, 1e-12) - self._burst
             if self._burst == _FIRST_BURST:  # it is free, or short runs would be blind right after it
                 gap /= 8
             self._cycle = 0

@@ -10,5 +10,6 @@ from dataclasses import dataclass
 @dataclass(frozen=True)
 class Clock:
     now_ns: Callable[[], int] = time.perf_counter_ns  #: never steps, and is the same in every process of a machine
+    now: Callable[[], float] = time.perf_counter  #: the same in seconds, which is cheaper to read and to compare
     cpu_ns: Callable[[], int] = time.process_time_ns
     unix_ns: Callable[[], int] = time.time_ns  #: only labels windows, since it may step

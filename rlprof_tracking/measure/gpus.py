@@ -102,7 +102,7 @@ class Gpus:
         edges = (intervals.edges_ns - self._origin_ns) / 1e9
         grid = np.linspace(edges[0], edges[-1], min(int((edges[-1] - edges[0]) / _GRID_S) + 2, _MAX_GRID))
         belongs = np.array([[place.phase == name for name in self._phases] for place in sums.places])
-        spent = (intervals.mix @ belongs)[intervals.mix_row].T * np.diff(edges)
+        spent = intervals.shares(belongs).T * np.diff(edges)
         cumulative = np.array([np.interp(grid, edges, np.append(0, row.cumsum())) for row in spent])
         times, before = self._history
         if len(times):

@@ -168,7 +168,7 @@ class Tracer:
 
     def _account(self, tally: Tally, stretch: Stretch) -> None:
         columns = [
-            (item.edges_ns[:-1], item.edges_ns[1:], item.place, item.calls)
+            (item.edges_ns[:-1], item.edges_ns[1:], item.place, item.calls[item.event])
             for item in (batch.intervals for batch in self._batches)
         ]
         starts, ends, place, calls = np.hstack(columns)

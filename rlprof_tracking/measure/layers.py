@@ -11,6 +11,7 @@ from typing import Any
 
 from rlprof_tracking.measure.places import Span
 from rlprof_tracking.measure.recorder import Recorder
+from rlprof_tracking.measure.timers import time_method
 from rlprof_tracking.records.keys import safe_name
 
 # Where SB3, Gymnasium, PettingZoo, SuperSuit and Shimmy keep what they wrap.
@@ -89,11 +90,11 @@ class WatchedEnv:
     objects: list[Any] = field(default_factory=list)
 
 
-def watch(recorder: Recorder, env: Any, split_steps: bool = True) -> WatchedEnv:
+def watch(recorder: Recorder, env: Any, exclusive: bool = False) -> WatchedEnv:
     """Time `env`'s steps, resets and in-process layers.
 
     Args:
-        split_steps: Whether the caller may use `step_async` and `step_wait` in place of `step`.
+        exclusive: Only the recorder's thread steps it, and only by `step`, never by `step_async` and `step_wait`.
     """
     watched = WatchedEnv(int(env.num_envs) if _has(env, "num_envs") else 1)
     spans: dict[str, Span] = {}
@@ -111,24 +112,24 @@ def watch(recorder: Recorder, env: Any, split_steps: bool = True) -> WatchedEnv:
                 done.add(id(layer))
                 watched.objects.append(layer)
                 if begins_resets or layer is stack[-1]:
-                    recorder.time_method(layer, "reset", _RESET)
+                    time_method(recorder, layer, "reset", _RESET, exclusive)
                 if layer is env:
-                    watched.timed = _time_outermost(recorder, env, name, watched.n_envs, split_steps)
+                    watched.timed = _time_outermost(recorder, env, name, watched.n_envs, exclusive)
                 else:
                     span = spans.setdefault(name, Span("env_step", layer=name, sampled=True))
                     for method in ("step", "step_async", "step_wait"):
                         if _has(layer, method):
-                            recorder.time_method(layer, method, span)
+                            time_method(recorder, layer, method, span, exclusive)
             begins_resets = _inner_envs(layer)[1] or "autoreset" in name.lower()
     return watched
 
 
-def _time_outermost(recorder: Recorder, env: object, name: str, n_envs: int, split_steps: bool) -> bool:
+def _time_outermost(recorder: Recorder, env: object, name: str, n_envs: int, exclusive: bool) -> bool:
     step = Span("env_step", layer=name, env_steps=n_envs)
-    if split_steps and _has(env, "step_wait"):
-        recorder.time_method(env, "step_async", Span("env_step", layer=name, counted=False))
-        recorder.time_method(env, "step_wait", step)
-    return recorder.time_method(env, "step", step)
+    if not exclusive and _has(env, "step_wait"):
+        time_method(recorder, env, "step_async", Span("env_step", layer=name, counted=False))
+        time_method(recorder, env, "step_wait", step)
+    return time_method(recorder, env, "step", step, exclusive)
 
 
 def _describe(watched: WatchedEnv, stack: Sequence[Any], names: Sequence[str]) -> None:

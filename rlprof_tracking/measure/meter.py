@@ -4,18 +4,19 @@ from __future__ import annotations
 
 import threading
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Any
 
 from rlprof_tracking.measure import host, layers
 from rlprof_tracking.measure.gpus import Gpus
 from rlprof_tracking.measure.kineto import BusyByPhase, Tracer
-from rlprof_tracking.measure.ledger import Ledger
+from rlprof_tracking.measure.ledger import Ledger, as_array
 from rlprof_tracking.measure.places import Span
-from rlprof_tracking.measure.recorder import Recorder, calibrate
+from rlprof_tracking.measure.recorder import Recorder
 from rlprof_tracking.measure.stretches import pick_stretches
 from rlprof_tracking.measure.tally import Tally
+from rlprof_tracking.measure.timers import calibrate
 from rlprof_tracking.measure.torch_parts import time_torch
 from rlprof_tracking.measure.workers import WorkerPool
 from rlprof_tracking.records.faults import Faults
@@ -44,7 +45,7 @@ class Meter:
         self.warming_up = True
         self.warmup_needs_update = True  #: otherwise it ends with the first span
         self._faults = faults
-        self._fetch_period_ns = int(min(2.0, interval_s / 2) * 1e9)
+        self._fetch_period_ns = int(min(5.0, interval_s / 2) * 1e9)
         self._lock = threading.RLock()
         self._pools: list[WorkerPool] = []
         self._tracer: Tracer | None = None
@@ -62,18 +63,22 @@ class Meter:
 
         self._tracer = Tracer(self.recorder, self._faults, busy_by_phase, ordinals)
 
-    def watch(self, env: Any, split_steps: bool = True) -> None:
+    def watch(self, env: Any, exclusive: bool = False) -> None:
         if any(env is layer for watched in self.envs for layer in watched.objects):
             return
-        watched = layers.watch(self.recorder, env, split_steps)
+        watched = layers.watch(self.recorder, env, exclusive)
         if not watched.timed:
             self._faults.note(f'{type(env).__name__}.step is compiled code; time it with phase("env_step") and step(n)')
         if watched.pool is not None and not any(watched.pool is other.pool for other in self.envs):
-            self._pools = [*self._pools, WorkerPool(watched, self.recorder, self._faults, self._fetch_period_ns)]
+            self._pools = [
+                *self._pools,
+                WorkerPool(watched, self.recorder, self._faults, self._fetch_period_ns, self.cores),
+            ]
         self.envs = [*self.envs, watched]
 
-    def time_torch(self) -> None:
-        self._remove_torch_hooks = self._remove_torch_hooks or time_torch(self.recorder)
+    def time_torch(self, optimizers: Iterable[Any] | None = None) -> None:
+        """Only the first call that finds torch loaded has an effect."""
+        self._remove_torch_hooks = self._remove_torch_hooks or time_torch(self.recorder, optimizers)
 
     def start(self) -> None:
         for name in self._counted:
@@ -123,9 +128,10 @@ class Meter:
         clock = self.recorder.clock
         with self._lock:
             log = self.recorder.take()
-            sums = self._ledger.add(log, clock.now_ns(), clock.cpu_ns())
-            began_ns, until_ns = sums.intervals.edges_ns[[0, -1]].tolist()
-            self.recorder.schedule.eager = sums.unexplained_ns > 0.01 * (until_ns - began_ns)
+            until_s, cpu_ns = clock.now(), clock.cpu_ns()
+            sums = self._ledger.add(as_array(log), until_s, cpu_ns)
+            until_ns = int(sums.intervals.edges_ns[-1])
+            self.recorder.schedule.eager = self._ledger.guessed_ns > 0.01 * (until_ns - self._opened_ns)
             self._tally.add(sums)
             for pool in self._pools:
                 pool.add_waits(sums.steps)
@@ -142,7 +148,7 @@ class Meter:
                 count = 4 if len(self.timeline.stretches) < 8 else 1
                 for stretch in pick_stretches(sums, count, origin_ns, cores):
                     self.timeline.add(stretch)
-            return int(until_ns)
+            return until_ns
 
     def close_window(self, partial: bool = False) -> None:
         with self._lock:
@@ -152,6 +158,7 @@ class Meter:
             if partial and not wall_ns:
                 return
             tally, self._tally, self._opened_ns = self._tally, Tally(), until_ns
+            self._ledger.close_window()
             for pool in self._pools:
                 pool.account(tally, until_ns)
             self.gpus.close_window(tally, until_ns)

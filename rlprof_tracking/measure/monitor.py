@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import math
 import random
 import threading
 import time
@@ -14,6 +15,7 @@ from rlprof_tracking.records.faults import Faults
 
 _TICK_S = 0.5
 _GPU_POLL_S = (0.1, 0.2)  # irregular, so that it cannot keep time with the loop or with NVML's own period
+_EARLY_NS = 3_000_000_000
 _COLLECT, _STOP = "collect", "stop"
 
 
@@ -28,11 +30,14 @@ class Monitor:
         # Unlike an Event, this may be used from a signal handler.
         self._requests: SimpleQueue[str | threading.Event] = SimpleQueue()
         self._collecting = False
-        self._due_ns = 0
+        self._due_ns = self._started_ns = 0
+        self._early_look_ns = math.inf
         self._thread = threading.Thread(target=self._run, name="rlprof-monitor", daemon=True)
 
     def start(self) -> None:
-        self._due_ns = self._now_ns() + int(self._interval_s * 1e9)
+        self._started_ns = self._now_ns()
+        self._due_ns = self._started_ns + int(self._interval_s * 1e9)
+        self._early_look_ns = self._started_ns + _TICK_S * 1e9
         self._meter.recorder.on_full = self._ask_to_collect
         self._thread.start()
 
@@ -77,7 +82,11 @@ class Monitor:
             self._meter.close_window()
         elif isinstance(request, threading.Event):
             self._meter.close_window(partial=True)
-        elif request == _COLLECT:
+        elif request == _COLLECT or now_ns >= self._early_look_ns:
+            # A few early looks tell the bursts of rare slow calls that they have missed, while the run is short.
+            age_ns = now_ns - self._started_ns
+            self._early_look_ns = now_ns + age_ns if age_ns < _EARLY_NS else math.inf
+            self._meter.poll_gpus()
             self._meter.collect()
         else:
             self._meter.poll_gpus()

@@ -28,10 +28,14 @@ _STUB = """
 def enclose({cells}):
     def stub(*args, **kwargs):
         {declare}
+        shortcut = "<shortcut>"
+        original = "<original>"
+        if args and args[0] is shortcut.target:
+            around = shortcut.around
+            return around(original, args, kwargs)
         find = "<find>"
         identify = "<id>"
         thread = "<thread>"
-        original = "<original>"
         around = (find(identify(args[0])) if args else None) or find(thread())
         if around is None:
             return original(*args, **kwargs)
@@ -56,6 +60,20 @@ class _Table(dict[int, Around]):
         return dict, ()
 
 
+class _Shortcut:
+    """One entry of the table, which the stub reaches without a look-up. Most patched functions have just one."""
+
+    __slots__ = ("around", "target")
+
+    def __init__(self) -> None:
+        self.target: object = NotImplemented
+        self.around: Around | None = None
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        # A code object's constants must be hashable. Of the builtins that are, exceptions can take an attribute.
+        return Exception, (), {"target": NotImplemented}
+
+
 class _Patch:
     """One function's stub, shared by all the patch sets that use the function."""
 
@@ -63,7 +81,7 @@ class _Patch:
         self.function = function
         self.tables: dict[PatchSet, dict[int, Around]] = {}
         self._code = function.__code__
-        self._table = _Table()
+        self._table, self._shortcut = _Table(), _Shortcut()
         original = FunctionType(
             self._code, function.__globals__, function.__name__, function.__defaults__, function.__closure__
         )
@@ -71,19 +89,31 @@ class _Patch:
         original.__qualname__ = function.__qualname__
         original.__annotations__ = function.__annotations__
         self._original = original
-        values = {"<find>": self._table.get, "<id>": id, "<thread>": threading.get_ident, "<original>": original}
+        values = {
+            "<find>": self._table.get,
+            "<id>": id,
+            "<thread>": threading.get_ident,
+            "<original>": original,
+            "<shortcut>": self._shortcut,
+        }
         stub = _stub_code(len(self._code.co_freevars))
         constants = tuple(values.get(constant, constant) for constant in stub.co_consts)
         self._stub = stub.replace(co_consts=constants, co_name=self._code.co_name)
 
     def refresh(self) -> None:
         """Make the function do what the patch sets that are on ask for."""
+        self._shortcut.target = NotImplemented
         self._table.clear()
         for owner, table in self.tables.items():
             if owner.on:
                 shared = {key: _nest(table[key], self._table[key]) for key in table.keys() & self._table.keys()}
                 self._table.update(table)
                 self._table.update(shared)
+        key = next(iter(self._table), 0)
+        for owner in self.tables:
+            if key in owner.targets:
+                self._shortcut.around = self._table[key]
+                self._shortcut.target = owner.targets[key]
         function = self.function
         if self._table and function.__code__ is self._code:
             vars(function).setdefault("__wrapped__", self._original)  # keeps `inspect.signature` right
@@ -92,6 +122,10 @@ class _Patch:
             function.__code__ = self._code
             if vars(function).get("__wrapped__") is self._original:
                 del vars(function)["__wrapped__"]
+
+    def release(self) -> None:
+        """The garbage collector cannot see into a code object, so nothing may be left in the stub's constants."""
+        self._shortcut.around = None
 
 
 def _nest(outer: Around, inner: Around) -> Around:
@@ -109,7 +143,8 @@ class PatchSet:
     def __init__(self, on: bool = True) -> None:
         self.on = on
         self._patches: list[_Patch] = []
-        #: Holding the objects keeps their ids from being reused.
+        #: By id. Holding the objects keeps their ids from being reused.
+        self.targets: dict[int, object] = {}
         self._methods: list[tuple[object, str, Around, FunctionType]] = []
         self._adapters: list[tuple[type, str, object]] = []
 
@@ -120,7 +155,10 @@ class PatchSet:
             return self.function(bound, around)
         if callable(bound) and not isinstance(getattr(bound, "__func__", None), FunctionType):
             bound = self._adapt(target, name)
-        if not isinstance(bound, MethodType) or not self._add(bound.__func__, id(bound.__self__), around):
+        if not isinstance(bound, MethodType):
+            return False
+        self.targets[id(bound.__self__)] = bound.__self__
+        if not self._add(bound.__func__, id(bound.__self__), around):
             return False
         assert isinstance(bound.__func__, FunctionType)
         self._methods.append((target, name, around, bound.__func__))
@@ -152,13 +190,14 @@ class PatchSet:
                 patch.tables.pop(self, None)
                 patch.refresh()
                 if not patch.tables:
+                    patch.release()
                     _patches.pop(patch.function, None)
             for cls, name, before in self._adapters:
                 if before is None:
                     delattr(cls, name)
                 else:
                     setattr(cls, name, before)
-            self._patches, self._methods, self._adapters = [], [], []
+            self._patches, self._methods, self._adapters, self.targets = [], [], [], {}
 
     def _add(self, function: object, key: int, around: Around) -> bool:
         if not isinstance(function, FunctionType) or function.__code__.co_flags & _SUSPENDS:

@@ -8,7 +8,6 @@ from typing import Any
 
 import numpy as np
 
-from rlprof_tracking.measure.bursts import COLD_FACTOR
 from rlprof_tracking.measure.ledger import Floats, Sums
 from rlprof_tracking.records.window import HIST_BINS_PER_OCTAVE, Window
 
@@ -25,7 +24,7 @@ class Tally:
         self.env_calls += sums.env_calls
         self.env_steps += sums.env_steps
         self.updates += sums.updates
-        self.overhead_ns += sums.own_ns + sums.timer_ns * COLD_FACTOR
+        self.overhead_ns += sums.overhead_ns
         rows = list(zip(sums.places, sums.wall_ns.tolist(), sums.cpu_ns.tolist(), sums.calls.tolist(), strict=True))
         # The root comes last, so that a tie goes to a phase with a name.
         for place, wall, cpu, calls in rows[1:] + rows[:1]:

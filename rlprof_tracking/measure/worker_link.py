@@ -62,7 +62,7 @@ def fetch(pool: Any, token: int, event_ns: float, last: bool) -> list[WorkerLog 
     with _interrupt_deferred():
         pool.set_attr(_ATTRIBUTE, _Answer())
         call = pool.env_method if hasattr(pool, "remotes") else pool.call
-        return list(call(_ATTRIBUTE, token, event_ns, last))
+        return list(call(_ATTRIBUTE, token, event_ns, len(pool.processes), last))
 
 
 @contextmanager

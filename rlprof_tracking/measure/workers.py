@@ -11,7 +11,6 @@ import numpy as np
 import psutil
 
 from rlprof_tracking.measure import worker_link
-from rlprof_tracking.measure.bursts import COLD_FACTOR
 from rlprof_tracking.measure.layers import WatchedEnv, layer_names
 from rlprof_tracking.measure.ledger import EnvCalls, Floats, Ints, Ledger, Sums
 from rlprof_tracking.measure.places import Event, Span
@@ -30,15 +29,17 @@ class _Worker:
     def account(self) -> Sums:
         logs, self.logs = self.logs, []
         self.events[:] = logs[-1].events
-        return self.ledger.add(np.concatenate([item.log for item in logs]), logs[-1].until_ns)
+        self.ledger.close_window()
+        return self.ledger.add(np.concatenate([item.log for item in logs]), logs[-1].until_ns / 1e9)
 
 
 class WorkerPool:
     """The training thread fetches the workers' logs now and then; the sums are made when a window closes."""
 
-    def __init__(self, watched: WatchedEnv, recorder: Recorder, faults: Faults, period_ns: int) -> None:
+    def __init__(self, watched: WatchedEnv, recorder: Recorder, faults: Faults, period_ns: int, cores: float) -> None:
         self._watched, self._pool = watched, watched.pool
         self._recorder, self._faults, self._period_ns = recorder, faults, period_ns
+        self._cores = max(cores, 1.0)
         self._outer = watched.stacks[0]
         self._visible = True
         self._due_ns = 0
@@ -160,7 +161,7 @@ class WorkerPool:
         layers: Counter[str] = Counter()
         for index, worker in enumerate(self._workers):
             sums = worker.account()
-            tally.overhead_ns += (sums.timer_ns * COLD_FACTOR + sums.own_ns) / len(self._workers)
+            tally.overhead_ns += sums.overhead_ns / min(len(self._workers), self._cores)
             step = _overlap(starts, ends, sums.steps.end_ns - sums.steps.step_ns.astype(np.int64), sums.steps.end_ns)
             reset = _overlap(starts, ends, *sums.resets)
             stepping += step

@@ -10,7 +10,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from rlprof_tracking.records.keys import PREFIX, safe_name
+from rlprof_tracking.records.keys import PREFIX, RUN_PREFIX, safe_name
 from rlprof_tracking.records.update import RunInfo, Update
 from rlprof_tracking.trackers.base import require
 
@@ -118,6 +118,7 @@ class MlflowTracker:
             {"key": key, "value": value, "timestamp": update.unix_ms, "step": int(update.step)}
             for update in updates
             for key, value in update.metrics.items()
+            if update is updates[-1] or not key.startswith(RUN_PREFIX)  # of those, only the latest value matters
         ]
         tags: dict[str, str] = {}
         for update in updates:

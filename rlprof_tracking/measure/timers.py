@@ -1,0 +1,195 @@
+"""The timers: a patch around a call, and a context manager.
+
+Between real work a timer runs from cold caches, where every object that it touches and every C function that it calls
+costs up to half a microsecond. That is why they use slots, floats and plain appends, remember the place from which
+they were last entered, and repeat a few lines rather than share a function.
+"""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from threading import get_ident
+from typing import Any, TypeVar, cast
+
+from rlprof_tracking.measure.clock import Clock
+from rlprof_tracking.measure.patching import Around
+from rlprof_tracking.measure.places import Span
+from rlprof_tracking.measure.recorder import Node, Recorder
+
+F = TypeVar("F", bound=Callable[..., Any])
+OnError = Callable[[BaseException], None]
+
+
+def timer(recorder: Recorder, span: Span, on_error: OnError | None = None, exclusive: bool = False) -> Around:
+    """A patch that books its call to `span`.
+
+    Args:
+        on_error: Hears of an exception that leaves every span.
+        exclusive: No other thread makes this call, so there is no need to check.
+    """
+    state = _Timer(recorder, span, on_error, exclusive)
+    # A change of layer is no change of phase, so it needs no CPU reading.
+    return state.time_layer if span.sampled and span.layer else state.time_phase
+
+
+def time_method(recorder: Recorder, target: object, name: str, span: Span, exclusive: bool = False) -> bool:
+    """Returns whether `target` has such a method that can be timed."""
+    patches = recorder.sampled if span.sampled else recorder.always
+    return patches.method(target, name, timer(recorder, span, exclusive=exclusive))
+
+
+class _Timer:
+    __slots__ = (
+        "_clock",
+        "_code",
+        "_counts",
+        "_exclusive",
+        "_home",
+        "_log",
+        "_node",
+        "_on_error",
+        "_recorder",
+        "_span",
+    )
+
+    def __init__(self, recorder: Recorder, span: Span, on_error: OnError | None, exclusive: bool) -> None:
+        self._recorder, self._span, self._on_error, self._exclusive = recorder, span, on_error, exclusive
+        self._clock, self._log, self._counts = recorder.clock.now, recorder.log, int(not span.sampled)
+        self._home: Node | None = None
+
+    def _aim(self, here: Node) -> None:
+        self._node, self._code = self._recorder.edge(here, self._span)
+        self._home = here
+
+    def time_layer(self, original: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        recorder = self._recorder
+        if not self._exclusive and get_ident() != recorder.thread:
+            return original(*args, **kwargs)
+        here = recorder.node
+        if here is not self._home:
+            self._aim(here)
+        if self._node is here:
+            return original(*args, **kwargs)
+        log, clock = self._log, self._clock
+        recorder.node = self._node
+        log.append(self._code)
+        log.append(clock())
+        try:
+            return original(*args, **kwargs)
+        finally:
+            now = clock()
+            log.append(here.code)
+            log.append(now)
+            recorder.node = here
+
+    def time_phase(self, original: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        recorder = self._recorder
+        if not self._exclusive and get_ident() != recorder.thread:
+            return original(*args, **kwargs)
+        here = recorder.node
+        if here is not self._home:
+            self._aim(here)
+        if self._node is here:
+            return original(*args, **kwargs)
+        log, clock = self._log, self._clock
+        now = clock()
+        recorder.countdown -= self._counts
+        if now > recorder.due or recorder.countdown < 0:
+            now = recorder.pause(now, self._span)
+        recorder.node = self._node
+        log.append(self._code)
+        log.append(now)
+        try:
+            return original(*args, **kwargs)
+        except BaseException as error:
+            if self._on_error is not None and here is recorder.root:
+                self._on_error(error)
+            raise
+        finally:
+            now = clock()
+            if now > recorder.due:
+                now = recorder.pause(now, None)
+            log.append(here.code)
+            log.append(now)
+            recorder.node = here
+
+
+class Phase(AbstractContextManager[None]):
+    """A context manager and decorator that books time to a span. One object serves every use, nested ones too."""
+
+    def __call__(self, function: F) -> F:
+        return decorated(function, lambda: self)
+
+
+def make_phase(recorder: Recorder, span: Span) -> Phase:
+    log, stack, clock = recorder.log, recorder.stack, recorder.clock.now
+    home, node, code = None, recorder.root, 0.0
+    shared = False  # whether it has ever been entered without being logged, as by another thread
+
+    def enter() -> None:
+        nonlocal home, node, code, shared
+        if get_ident() != recorder.thread:
+            shared = True
+            return
+        here = recorder.node
+        if here is not home:
+            node, code = recorder.edge(here, span)
+            home = here
+        now = clock()
+        recorder.countdown = left = recorder.countdown - 1
+        if now > recorder.due or left < 0:
+            now = recorder.pause(now, span)
+        stack.append(here)
+        recorder.node = node
+        log.append(code)
+        log.append(now)
+
+    def leave(kind: object, error: object, traceback: object) -> None:
+        if stack and not (shared and get_ident() != recorder.thread):
+            now = clock()
+            if now > recorder.due:
+                now = recorder.pause(now, None)
+            recorder.node = back = stack.pop()
+            log.append(back.code)
+            log.append(now)
+
+    # A class for each phase spares `with` from binding two methods at every use, a fifth of its cost.
+    methods = {"__enter__": staticmethod(enter), "__exit__": staticmethod(leave)}
+    return cast(Phase, type("Phase", (Phase,), methods)())
+
+
+def decorated(function: F, context: Callable[[], AbstractContextManager[None]]) -> F:
+    @functools.wraps(function)
+    def timed(*args: Any, **kwargs: Any) -> Any:
+        with context():
+            return function(*args, **kwargs)
+
+    return cast(F, timed)
+
+
+def calibrate(clock: Clock) -> float:
+    """What one entry of the log costs when the caches are warm, in ns."""
+
+    class Probe:
+        def call(self, value: int) -> None:
+            pass
+
+    def fastest() -> float:
+        best = math.inf
+        for _ in range(8):
+            began = clock.now_ns()
+            for value in range(50):
+                probe.call(value)
+            best = min(best, (clock.now_ns() - began) / 50)
+        return best
+
+    probe, recorder = Probe(), Recorder(clock)
+    recorder.thread = get_ident()
+    bare = fastest()
+    time_method(recorder, probe, "call", Span("probe"))
+    timed = fastest()
+    recorder.stop()
+    return max(timed - bare, 0.0) / 2
