@@ -2,6 +2,7 @@
 
 The two runs of a pair go at once, pinned to one core, so that the machine's noise strikes both alike. Each reports the
 CPU time of its process and its workers over the same updates. The table gives the median of the pairs.
+The tracker is MLflow on SQLite, the costliest, since it runs in the training process.
 """
 
 from __future__ import annotations
@@ -54,7 +55,6 @@ class Empty(BaseCallback):
 @dataclass(frozen=True)
 class Job:
     workload: str
-    tracker: str
     core: int
     database: Path
 
@@ -64,11 +64,14 @@ def train(job: Job, tool: str, on_update: Callable[[], None]) -> None:
     os.setpgid(0, 0)
     os.sched_setaffinity(0, {job.core})
     os.chdir(tempfile.mkdtemp(dir=job.database.parent))
-    shutil.copy(job.database, "mlflow.db")
+    # Both runs of a pair have the tracker open, as a user's would; setting it up alone shifts the heap's layout.
+    mlflow.set_tracking_uri(f"sqlite:///{shutil.copy(job.database, Path.cwd())}")
+    mlflow.start_run(run_name="run")
+    mlflow.log_metric("reward", 0.0)
     is_sb3 = job.workload != "lightning"
     callbacks: list[Any] = []
     if tool == "rlprof":
-        callbacks = [(sb3 if is_sb3 else lightning).ProfilerCallback(trackers=job.tracker, run_name="run")]
+        callbacks = [(sb3 if is_sb3 else lightning).ProfilerCallback(run_name="run")]
     elif tool == "empty callback":
         callbacks = [Empty() if is_sb3 else workloads.pl.Callback()]
     others = {
@@ -173,8 +176,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("workloads", nargs="*", default=workloads.WORKLOADS, help=", ".join(workloads.WORKLOADS))
     parser.add_argument("--pairs", type=int, default=5)
-    parser.add_argument("--seconds", type=float, default=30, help="of wall time that a pair measures")
-    parser.add_argument("--tracker", default="mlflow", help="MLflow on SQLite costs most, as it runs in the process")
+    parser.add_argument("--seconds", type=float, default=20, help="of wall time that a pair measures")
     parser.add_argument("--only-ours", action="store_true", help="leave out the noise, the floor and other profilers")
     parser.add_argument(
         "--cores", type=int, default=1, help="measure this many workloads at once, each on its own core"
@@ -195,7 +197,7 @@ def main() -> None:
         def measure_on_free_core(workload: str) -> None:
             core = free_cores.get()
             tools = ["rlprof", *(() if args.only_ours else OTHERS.get(workload, ()))]
-            print(measure(Job(workload, args.tracker, core, database), tools, args.pairs, args.seconds), flush=True)
+            print(measure(Job(workload, core, database), tools, args.pairs, args.seconds), flush=True)
             free_cores.put(core)
 
         print("| workload | with | median cost | each pair | its own figure |\n|---|---|--:|---|--:|", flush=True)

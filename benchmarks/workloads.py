@@ -31,7 +31,7 @@ SB3: dict[str, Callable[[], Any]] = {
     ),
     "subprocess": lambda: PPO("MlpPolicy", make_vec_env("CartPole-v1", 4, 0, **_FORKED), **_PPO),
 }
-WORKLOADS = (*SB3, "lightning")
+WORKLOADS = ("lightning", *SB3)
 
 
 def run_sb3(name: str, callbacks: list[Any], on_update: Callable[[], None]) -> None:

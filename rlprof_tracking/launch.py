@@ -152,10 +152,8 @@ class Launch:
             def open_when_training(entering: Span) -> bool:
                 attachment.meter.time_torch()  # the script may import torch late
                 if attachment.open_later and (recorder.has_updated or clock.now_ns() > due_ns):
-                    began_ns = clock.now_ns()
                     with self._faults.guard("start the profiler"):
                         attachment.open_later()
-                    attachment.meter.add_overhead(began_ns - clock.now_ns())  # start-up is no running cost
                 return False
 
             recorder.chores.append(open_when_training)

@@ -48,7 +48,15 @@ _ACTIONS = {
     "training_step": Span("update"),
     "save_checkpoint": Span("checkpoint"),
 }
-_UNTIMED = contextlib.nullcontext()
+
+
+class _Untimed:
+    """Most actions are of no interest. `with` on this runs no Python code: "".format takes anything, and is false."""
+
+    __enter__ = __exit__ = staticmethod("".format)
+
+
+_UNTIMED = _Untimed()
 
 
 class ProfilerCallback(*_BASES):  # type: ignore[misc]
@@ -203,9 +211,10 @@ class _Actions(dict[str, Any]):
         owner, _, hook = action.rpartition(".")
         span = None if owner.startswith("[LightningModule]") else _ACTIONS.get(hook)
         for callback in self._callbacks if owner.startswith("[Callback]") else ():
-            does_nothing = any(getattr(type(callback), hook, None) is getattr(base, hook, None) for base in _BASES)
+            function = getattr(getattr(callback, hook, None), "__func__", None)
+            does_nothing = any(function is getattr(base, hook, None) for base in _BASES)
             is_theirs = owner == f"[Callback]{callback.state_key}" and not isinstance(callback, ProfilerCallback)
-            if is_theirs and (not does_nothing or hook in vars(callback)):
+            if is_theirs and not does_nothing:
                 span = Span("callbacks", safe_name(type(callback).__name__))
         self[action] = _UNTIMED if span is None else make_phase(self._recorder, span)
         return self[action]

@@ -10,6 +10,8 @@ from pathlib import Path
 from types import FrameType
 from typing import TYPE_CHECKING, Any
 
+import numpy as np
+
 try:
     from stable_baselines3.common import evaluation
     from stable_baselines3.common.callbacks import BaseCallback, CallbackList, CheckpointCallback, EvalCallback
@@ -21,6 +23,7 @@ except ModuleNotFoundError as error:
     ) from error
 
 from rlprof_tracking.attachment import Attachment, Loop
+from rlprof_tracking.measure.attributes import held_values
 from rlprof_tracking.measure.devices import parse_devices
 from rlprof_tracking.measure.exits import status_after
 from rlprof_tracking.measure.places import Span
@@ -92,6 +95,11 @@ class ProfilerCallback(BaseCallback):
     def update_locals(self, locals_: dict[str, Any]) -> None:
         """Not needed, and copying them at every step would cost more than the timers do."""
 
+    def on_rollout_start(self) -> None:
+        pass
+
+    on_rollout_end = on_rollout_start
+
     def _on_step(self) -> bool:
         attachment = self._profiler._attachment
         return attachment is None or not attachment.may_stop or not attachment.should_stop()
@@ -100,7 +108,7 @@ class ProfilerCallback(BaseCallback):
 
     def __init_subclass__(cls) -> None:
         """A subclass may rely on the work that this class saves itself at each step."""
-        for name in ("on_step", "update_locals"):
+        for name in ("on_step", "update_locals", "on_rollout_start", "on_rollout_end"):
             if getattr(cls, name) is getattr(ProfilerCallback, name):
                 setattr(cls, name, getattr(BaseCallback, name))
 
@@ -116,7 +124,7 @@ def walk(callback: Any) -> Iterator[Any]:
     elif isinstance(callback, BaseCallback):
         yield callback
         for name in ("callback", "callback_on_new_best"):
-            yield from walk(vars(callback).get(name))
+            yield from walk(getattr(callback, name, None))
 
 
 def _settings(model: Any, callbacks: list[Any], is_jax: bool) -> dict[str, Any]:
@@ -221,7 +229,7 @@ class _Timers:
             self._time_outermost(self._model, "train", _UPDATE)
             if _steps_between_updates(self._model) <= _FREQUENT_STEPS:
                 holders = (self._model, *self._model.policy.modules())
-                self._meter.time_torch([v for item in holders for v in vars(item).values() if isinstance(v, Optimizer)])
+                self._meter.time_torch([v for item in holders for v in held_values(item) if isinstance(v, Optimizer)])
             return
         timers = [timer(self._recorder, span, self._on_error) for span in (_UPDATE, Span("warmup", updates=1))]
 
@@ -257,5 +265,5 @@ def _steps_between_updates(model: Any) -> float:
 def _filled_bytes(buffer: Any) -> int:
     if buffer is None:
         return 0
-    values = [item for value in vars(buffer).values() for item in (value.values() if type(value) is dict else [value])]
-    return int(sum(getattr(value, "nbytes", 0) for value in values) * buffer.size() / buffer.buffer_size)
+    total = sum(value.nbytes for value in held_values(buffer) if isinstance(value, np.ndarray))
+    return int(total * buffer.size() / buffer.buffer_size)

@@ -5,9 +5,10 @@ from __future__ import annotations
 import sys
 from collections import deque
 from collections.abc import Iterable
-from types import ModuleType
+from types import FunctionType, GeneratorType, ModuleType
 from typing import Any
 
+from rlprof_tracking.measure.attributes import held_values
 from rlprof_tracking.measure.layers import is_env
 
 _MAX_DEPTH = 4
@@ -23,7 +24,9 @@ def find_envs(holders: Iterable[object], skip: Iterable[object] = ()) -> list[An
     envs = []
     while queue and len(seen) < _MAX_OBJECTS:
         item, depth = queue.popleft()
-        if id(item) in seen or isinstance(item, (str, bytes, int, float, type, ModuleType, tensor)):
+        if id(item) in seen or isinstance(
+            item, (str, bytes, int, float, type, ModuleType, FunctionType, GeneratorType, tensor)
+        ):
             continue
         seen.add(id(item))
         held = getattr(item, "__self__", None) if type(item).__name__ == "method" else None
@@ -33,6 +36,6 @@ def find_envs(holders: Iterable[object], skip: Iterable[object] = ()) -> list[An
             if isinstance(item, (dict, list, tuple)):
                 children = [] if len(item) > _MAX_ITEMS else list(item.values() if isinstance(item, dict) else item)
             else:
-                children = [held] if held is not None else list(getattr(item, "__dict__", {}).values())
+                children = [held] if held is not None else held_values(item)
             queue.extend((child, depth + 1) for child in children)
     return envs

@@ -9,6 +9,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+from rlprof_tracking.measure.attributes import has_method, own
 from rlprof_tracking.measure.places import Span
 from rlprof_tracking.measure.recorder import Recorder
 from rlprof_tracking.measure.timers import time_method
@@ -22,23 +23,17 @@ _RESET = Span("env_reset")
 
 
 def is_env(candidate: object) -> bool:
-    return not isinstance(candidate, type) and all(_has(candidate, name) for name in ("step", "reset"))
-
-
-def _has(target: object, name: str) -> bool:
-    # Static, since wrappers forward unknown names inward, and some warn or raise when asked.
-    return inspect.getattr_static(target, name, None) is not None
+    return not isinstance(candidate, type) and all(has_method(candidate, name) for name in ("step", "reset"))
 
 
 def _inner_envs(env: object) -> tuple[list[Any], bool]:
     """What `env` steps, and whether it does so as a serial vector env."""
-    held = getattr(env, "__dict__", {})
     for name in _INNER:
-        if is_env(held.get(name)):
-            return [held[name]], False
+        if is_env(inner := own(env, name)):
+            return [inner], False
     for name in _SUB_ENVS:
-        if isinstance(held.get(name), (list, tuple)) and held[name] and all(map(is_env, held[name])):
-            return list(held[name]), True
+        if isinstance(envs := own(env, name), (list, tuple)) and envs and all(map(is_env, envs)):
+            return list(envs), True
     return [], False
 
 
@@ -96,7 +91,7 @@ def watch(recorder: Recorder, env: Any, exclusive: bool = False) -> WatchedEnv:
     Args:
         exclusive: Only the recorder's thread steps it, and only by `step`, never by `step_async` and `step_wait`.
     """
-    watched = WatchedEnv(int(env.num_envs) if _has(env, "num_envs") else 1)
+    watched = WatchedEnv(int(own(env, "num_envs") or 1))
     spans: dict[str, Span] = {}
     done: set[int] = set()
     for stack in _stacks(env):
@@ -118,7 +113,7 @@ def watch(recorder: Recorder, env: Any, exclusive: bool = False) -> WatchedEnv:
                 else:
                     span = spans.setdefault(name, Span("env_step", layer=name, sampled=True))
                     for method in ("step", "step_async", "step_wait"):
-                        if _has(layer, method):
+                        if has_method(layer, method):
                             time_method(recorder, layer, method, span, exclusive)
             begins_resets = _inner_envs(layer)[1] or "autoreset" in name.lower()
     return watched
@@ -126,7 +121,7 @@ def watch(recorder: Recorder, env: Any, exclusive: bool = False) -> WatchedEnv:
 
 def _time_outermost(recorder: Recorder, env: object, name: str, n_envs: int, exclusive: bool) -> bool:
     step = Span("env_step", layer=name, env_steps=n_envs)
-    if not exclusive and _has(env, "step_wait"):
+    if not exclusive and has_method(env, "step_wait"):
         time_method(recorder, env, "step_async", Span("env_step", layer=name, counted=False))
         time_method(recorder, env, "step_wait", step)
     return time_method(recorder, env, "step", step, exclusive)
@@ -142,12 +137,12 @@ def _describe(watched: WatchedEnv, stack: Sequence[Any], names: Sequence[str]) -
         watched.kind, watched.vector_layer, watched.pool, single = "subprocess", names[-1], base, base
     elif watched.n_envs > 1:
         watched.kind, single = "native", base
-    prefix = "single_" if _has(single, "single_observation_space") else ""
-    space = getattr(single, f"{prefix}observation_space", None)
+    spaces = (own(single, "single_observation_space"), own(single, "observation_space"))
+    space = next((space for space in spaces if space is not None), None)
     if inspect.ismethod(space):  # PettingZoo has one for each agent
         space = [space(agent) for agent in getattr(single, "possible_agents", ())]
     watched.observation_bytes = watched.observation_bytes or _space_bytes(space) or None
-    watched.env_id = watched.env_id or getattr(getattr(base, "__dict__", {}).get("spec"), "id", None)
+    watched.env_id = watched.env_id or getattr(own(base, "spec"), "id", None)
 
 
 def _space_bytes(space: Any) -> int:

@@ -19,7 +19,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from rlprof_tracking.measure.places import Event, Place
-from rlprof_tracking.measure.recorder import BURST, CPU, CPU_GAP_S, OWN
+from rlprof_tracking.measure.recorder import BURST, CPU, CPU_GAP_S, MAX_PAUSE_S, OWN
 
 Floats = NDArray[np.float64]
 Ints = NDArray[np.int64]
@@ -172,7 +172,9 @@ class Ledger:
             env_calls=env_calls,
             env_steps=env_steps,
             updates=updates,
-            overhead_ns=float(own[paused].sum() + self._event_ns * (len(wall) + _COLD_EXTRA * cold)),
+            overhead_ns=float(
+                np.minimum(own[paused], MAX_PAUSE_S * 1e9).sum() + self._event_ns * (len(wall) + _COLD_EXTRA * cold)
+            ),
             intervals=Intervals(edges, cell, event, self._columns[1], cells, cpu_rate, blind, mix),
             steps=self._env_calls(places, place, event, starts, ends, wall),
             resets=(starts[resets], ends[resets]),

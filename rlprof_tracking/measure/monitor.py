@@ -13,7 +13,7 @@ from queue import Empty, SimpleQueue
 from rlprof_tracking.measure.meter import Meter
 from rlprof_tracking.records.faults import Faults
 
-_TICK_S = 0.5
+_TICK_S = 1.0
 _GPU_POLL_S = (0.1, 0.2)  # irregular, so that it cannot keep time with the loop or with NVML's own period
 _EARLY_NS = 3_000_000_000
 _COLLECT, _STOP = "collect", "stop"
@@ -37,7 +37,7 @@ class Monitor:
     def start(self) -> None:
         self._started_ns = self._now_ns()
         self._due_ns = self._started_ns + int(self._interval_s * 1e9)
-        self._early_look_ns = self._started_ns + _TICK_S * 1e9
+        self._early_look_ns = self._started_ns + _TICK_S * 1e9 / 2
         self._meter.recorder.on_full = self._ask_to_collect
         self._thread.start()
 

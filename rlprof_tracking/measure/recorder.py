@@ -22,10 +22,12 @@ OWN = -3.0
 
 #: Between bursts the CPU clock, which is a system call, is read at the first change of phase after this long.
 CPU_GAP_S = 0.04
+#: A pause counts as our cost only up to this. A busy system likes to switch processes at that system call.
+MAX_PAUSE_S = 0.0003
 _CHORES_GAP_S = 0.1
-_FULL_LOG = 60_000
-_MAX_ENTRIES_UNCHECKED = 2048
-_NEVER = 1 << 29
+_FULL_LOG = 30_000
+_MAX_ENTRIES_UNCHECKED = 4096
+_NEVER = 1e15
 
 
 class Node:
@@ -57,7 +59,8 @@ class Recorder:
         self.node = self.root = self._node_at(Place())
         self.stack: list[Node] = []
         self.thread: int | None = None
-        self.due, self.countdown = math.inf, _NEVER
+        self.due = math.inf
+        self.countdown: float = _NEVER  # a float, as arithmetic on large ints allocates
         self.always = PatchSet()
         self.sampled = PatchSet()
         self.schedule = BurstSchedule(0.0)
@@ -68,8 +71,8 @@ class Recorder:
         self.has_updated = False
         self._reads_cpu = reads_cpu
         self._bursting = True
-        self._granted = self._taken = self._burst_began = 0
-        self._chores_due = self._burst_own_s = 0.0
+        self._taken = self._burst_began = 0
+        self._granted = self._chores_due = self._burst_own_s = 0.0
 
     def start(self, budget_share: float = 1.0) -> int:
         """Begin to log this thread, and return the time in ns."""
@@ -82,8 +85,8 @@ class Recorder:
         self.node = self.root = self._node_at(Place())
         self.has_updated, self._bursting = False, True
         self.sampled.switch(True)
-        self.countdown = self._granted = self._taken = self._burst_began = 0
-        self._burst_own_s = 0.0
+        self._taken = self._burst_began = 0
+        self.countdown = self._granted = self._burst_own_s = 0.0
         self.thread = get_ident()
         self.due = -1.0 if self._reads_cpu else math.inf
         return round(now * 1e9)
@@ -107,7 +110,7 @@ class Recorder:
     def hurry(self) -> None:
         """Run the chores at the next span that allows it."""
         self._granted -= self.countdown + 1
-        self.countdown = -1
+        self.countdown = -1.0
 
     def edge(self, here: Node, span: Span) -> tuple[Node, float]:
         """The node that `span` leads to, and the code of going there."""
@@ -148,22 +151,20 @@ class Recorder:
                 self._switch(now, entering)
         after = self.clock.now()
         if self._bursting:
-            self._burst_own_s += after - now
+            self._burst_own_s += min(after - now, MAX_PAUSE_S)
         return after
 
     def _switch(self, now: float, entering: Span) -> None:
         schedule = self.schedule
         self._chores_due = now + _CHORES_GAP_S
-        schedule.left -= self._granted - self.countdown
+        schedule.left -= int(self._granted - self.countdown)
         if schedule.left <= 0:
             position = self._taken + len(self.log)
             schedule.advance(now, (position - self._burst_began) / 2 * self.event_ns / 1e9, self._burst_own_s)
             self._burst_began, self._burst_own_s = position, 0.0
         self.countdown = self._granted = _NEVER  # a chore may enter spans
-        began = self.clock.now()
         held = sum(chore(entering) for chore in self.chores)
-        self._burst_own_s -= (self.clock.now() - began) * bool(held or schedule.on)
-        self.countdown = self._granted = 0 if held else min(schedule.left - 1, _MAX_ENTRIES_UNCHECKED)
+        self.countdown = self._granted = 0.0 if held else float(min(schedule.left - 1, _MAX_ENTRIES_UNCHECKED))
         if self._bursting != (bool(held) or schedule.on):
             self._bursting = not self._bursting
             self.sampled.switch(self._bursting)

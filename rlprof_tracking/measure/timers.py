@@ -57,7 +57,7 @@ class _Timer:
 
     def __init__(self, recorder: Recorder, span: Span, on_error: OnError | None, exclusive: bool) -> None:
         self._recorder, self._span, self._on_error, self._exclusive = recorder, span, on_error, exclusive
-        self._clock, self._log, self._counts = recorder.clock.now, recorder.log, int(not span.sampled)
+        self._clock, self._log, self._counts = recorder.clock.now, recorder.log, float(not span.sampled)
         self._home: Node | None = None
 
     def _aim(self, here: Node) -> None:
@@ -97,7 +97,7 @@ class _Timer:
         log, clock = self._log, self._clock
         now = clock()
         recorder.countdown -= self._counts
-        if now > recorder.due or recorder.countdown < 0:
+        if now > recorder.due or recorder.countdown < 0.0:
             now = recorder.pause(now, self._span)
         recorder.node = self._node
         log.append(self._code)
@@ -139,8 +139,8 @@ def make_phase(recorder: Recorder, span: Span) -> Phase:
             node, code = recorder.edge(here, span)
             home = here
         now = clock()
-        recorder.countdown = left = recorder.countdown - 1
-        if now > recorder.due or left < 0:
+        recorder.countdown = left = recorder.countdown - 1.0
+        if now > recorder.due or left < 0.0:
             now = recorder.pause(now, span)
         stack.append(here)
         recorder.node = node

@@ -29,11 +29,12 @@ if env is not None and not hasattr(env, "get_wrapper_attr"):  # not a gymnasium.
 
 def answer(*request):
     try:
-        layer = env
-        while layer is not None:
+        for layer in (env, getattr(env, "unwrapped", env)):  # Gymnasium's versions differ in where they put it
             for name in names:
-                vars(layer).pop(name, None)
-            layer = vars(layer).get("env") if hasattr(vars(layer).get("env"), "__dict__") else None
+                try:
+                    object.__delattr__(layer, name)
+                except AttributeError:
+                    pass
         if env is None:
             return "its env was not found"
         from rlprof_tracking.measure.worker_side import serve

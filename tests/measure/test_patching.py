@@ -1,11 +1,16 @@
 import copy
+import gc
 import inspect
 import pickle
 import sqlite3
+import sys
 
 import cloudpickle
+import pytest
 
+from rlprof_tracking import Profiler
 from rlprof_tracking.measure.patching import PatchSet
+from tests.planted import PlantedEnv, Thin
 
 
 class Base:
@@ -81,3 +86,15 @@ def test_compiled_methods():
     connection.close()
     patches.undo()
     assert "get" not in vars(Subclass)
+
+
+@pytest.mark.skipif(sys.version_info[:2] != (3, 11), reason="other versions do not show how attributes are kept")
+def test_watching_an_env_leaves_its_attributes_in_their_fast_form():
+    env = Thin(PlantedEnv())
+    with Profiler(verbose=0) as prof:
+        prof.watch_env(env).step(0)
+    for layer in (env, env.env):
+        assert not [
+            item for item in gc.get_referents(layer) if isinstance(item, dict) and {"env", "timer"} & item.keys()
+        ]
+    assert vars(env) in gc.get_referents(env), "this is what the slow form looks like"
