@@ -10,6 +10,7 @@ from __future__ import annotations
 import argparse
 import contextlib
 import cProfile
+import ctypes
 import logging
 import multiprocessing
 import os
@@ -172,6 +173,13 @@ def measure(job: Job, tools: list[str], pairs: int, seconds: float) -> str:
 _SMALL = ("nothing", "empty callback", "SimpleProfiler")
 
 
+def steady_malloc() -> None:
+    """Whether glibc hands a CNN's buffers back to the system after each update is luck, worth 10 % either way."""
+    trim_threshold, mmap_threshold, arena_max = -1, -3, -8
+    for parameter, value in ((trim_threshold, 2**30), (mmap_threshold, 2**25), (arena_max, 1)):
+        ctypes.CDLL(None).mallopt(parameter, value)
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("workloads", nargs="*", default=workloads.WORKLOADS, help=", ".join(workloads.WORKLOADS))
@@ -182,6 +190,7 @@ def main() -> None:
         "--cores", type=int, default=1, help="measure this many workloads at once, each on its own core"
     )
     args = parser.parse_args()
+    steady_malloc()
     for name in ("lightning.pytorch", "pytorch_lightning", "mlflow"):
         logging.getLogger(name).setLevel(logging.ERROR)
     torch.optim.Adam([torch.zeros(1, requires_grad=True)])  # its imports are slow; the children inherit them

@@ -23,13 +23,13 @@ class Alerter:
         self._options, self._faults = options, faults
         self._rules = [(alert, RuleState(parse_rule(alert.rule), alert.for_s)) for alert in options.alerts]
         self._threads: list[threading.Thread] = []
-        self._judged = False
+        self.has_judged = False  #: a window since the profiler last started
 
     def check(self, update: Update, window_s: float, bottleneck: str | None) -> list[dict[str, Any]]:
         # The scrap of a window at the end of a run says little, unless it is all there is.
-        if self._judged and window_s < self._options.interval_s / 2:
+        if self.has_judged and window_s < self._options.interval_s / 2:
             return []
-        self._judged = True
+        self.has_judged = True
         fired = []
         for alert, state in self._rules:
             value = update.metrics.get(PREFIX + state.rule.key)

@@ -29,6 +29,8 @@ from rlprof_tracking.trackers.choose import choose, writers_in_scope
 
 #: The longest that the end of a run waits for other ranks, trackers and webhooks together.
 END_WAIT_S = 12.0
+#: After an error or a signal, the user's own emergency save may be waiting behind us.
+_HASTY_WAIT_S = 5.0
 
 
 @dataclass
@@ -95,7 +97,14 @@ class Attachment:
         self.may_stop = self._link is not None or (self.publisher is not None and self.publisher.stop_wanted)
         exits.end_runs_at_exit()
 
+    def _join_late_trackers(self) -> None:
+        """For runs that the script opens after we have started, as a later callback may."""
+        if self.publisher is not None and "auto" in self._options.trackers:
+            with self._faults.guard("join the trackers", ours=False):
+                self.publisher.connect(choose(["auto"], self.loop.writers()))
+
     def begin(self) -> None:
+        self.meter.after_warmup = self._join_late_trackers
         self._exits = exits.ExitWatch(self.end, self.flush, self._forget, sigterm=not self.loop.handles_sigterm)
         self.meter.time_torch()
         self.meter.start()
@@ -144,6 +153,8 @@ class Attachment:
             self.may_stop |= self.publisher.stop_wanted
             if self._link is not None:
                 self._link.stop_wanted = self.publisher.stop_wanted
+        if self._exits is not None:
+            self._exits.check()
         if not self.loop.is_running():
             self.end(exits.unhandled_status())
 
@@ -176,11 +187,13 @@ class Attachment:
             if not self.active:
                 return
             self.active = False
-            deadline = time.monotonic() + END_WAIT_S
+            deadline = time.monotonic() + (END_WAIT_S if status == "finished" else min(END_WAIT_S, _HASTY_WAIT_S))
             self._monitor.stop(timeout_s=2.0)
             with self._faults.guard("close the last window"):
                 # After an interrupt the workers' pipes may be out of step.
                 self.meter.stop(reach_workers=on_training_thread and status != "interrupted")
+            if on_training_thread and self.meter.warming_up:
+                self._join_late_trackers()
             with self._faults.guard("finish the run"):
                 self._finish("stopped" if status == "finished" and self.stopped else status, deadline)
         finally:

@@ -157,7 +157,16 @@ class ProfilerCallback(*_BASES):  # type: ignore[misc]
 
     def on_exception(self, trainer: Any, pl_module: Any, exception: BaseException) -> None:
         status = status_after(exception)
-        self._profiler._end("interrupted" if status == "finished" else status)
+
+        def end(original: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+            self._profiler._end("interrupted" if status == "finished" else status)
+            return original(*args, **kwargs)
+
+        # The strategy hears after every callback, so an emergency checkpoint does not wait for our trackers.
+        if not self._profiler._is_running or not self._profiler._recorder.always.method(
+            trainer.strategy, "on_exception", end
+        ):
+            end(tuple, (), {})
 
     def teardown(self, trainer: Any, pl_module: Any, stage: str) -> None:
         if stage == "fit":

@@ -141,6 +141,7 @@ class Profiler:
         if self._attachment is not None and self._attachment.active:
             with self._faults.guard("watch the env"):
                 self._attachment.meter.watch(env)
+                self._envs = [watched.objects[0] for watched in self._attachment.meter.envs]
         return env
 
     def step(self, n: int = 1) -> None:

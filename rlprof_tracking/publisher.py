@@ -22,7 +22,7 @@ from rlprof_tracking.records.meta import RunMeta
 from rlprof_tracking.records.timeline import Timeline
 from rlprof_tracking.records.window import Window
 from rlprof_tracking.run import Run, load_run
-from rlprof_tracking.trackers.base import Tracker
+from rlprof_tracking.trackers.base import Tracker, name_of
 from rlprof_tracking.trackers.sender import Sender
 
 _WRITE = "write to the run folder"
@@ -49,13 +49,15 @@ class Publisher:
         meta = self.run.meta
         meta.status, meta.budget, meta.tags = "running", options.budget, {**meta.tags, **options.tags}
         describe(meta)
-        self.stop_wanted = False
+        self.stop_wanted: bool = previous is not None and previous.stop_wanted
         self._lock = threading.RLock()
         self._feed = Feed(meta, self.run.history)
-        self._alerter = Alerter(options, faults)
+        self._alerter: Alerter = previous._alerter if previous else Alerter(options, faults)
+        self._alerter.has_judged = False
         self._budget = BudgetWatch(meta, self.run.history, options.price_per_hour or 0.0, faults)
         self._budget_alerts: list[dict[str, Any]] = []
         self._senders: list[Sender] = []
+        self._first_index = self.run.history.update_count
         self._sender_cpu_ns = 0
         self._timeline_due = 0.0
         totals = self.run.history.totals()
@@ -86,12 +88,15 @@ class Publisher:
                 return
 
     def connect(self, trackers: Sequence[Tracker]) -> None:
+        """A tracker of a kind that is connected already is passed over."""
         run, hold_s = self.run, 6 * self._options.interval_s
-        self._senders = [
-            Sender(tracker, run.info(), run.history.update_count, run.updates, self._faults, hold_s)
-            for tracker in trackers
-        ]
-        self._save_meta()
+        connected = {sender.name for sender in self._senders}
+        for tracker in trackers:
+            if name_of(tracker) not in connected:
+                sender = Sender(tracker, run.info(), self._first_index, run.updates, self._faults, hold_s)
+                with self._lock:
+                    self._senders = [*self._senders, sender]
+                    self._save_meta()
 
     def align_step(self, step: int) -> None:
         """Move the step axis up to the framework's own count, as for a model that was loaded."""

@@ -1,8 +1,10 @@
 """Exact accounting, on a clock that moves only when told to."""
 
+import gc
 import json
 import random
 import threading
+import weakref
 from itertools import pairwise
 
 import gymnasium as gym
@@ -340,3 +342,15 @@ def test_no_global_random_state_is_used():
         for _ in range(5000):
             env.step(0)
     assert (random.getstate(), np.random.get_state()[1].tolist()) == before
+
+
+def test_closed_envs_are_let_go(clock):
+    alive = weakref.WeakSet()
+    with profiler() as prof:
+        for _ in range(20):
+            alive.add(env := prof.watch_env(Thin(PlantedEnv(clock, step_ms=1))))
+            env.step(0)
+            env.close()
+        gc.collect()
+        assert len(alive) == 1
+    assert (prof.summary()["env_steps"], layers(prof.summary())) == (20, {"Thin": 0, "PlantedEnv": 1})

@@ -179,3 +179,24 @@ def test_check_applies_rules_to_the_whole_run(clock, rlprof):
     assert "BREACHED  env_steps < 3" in rlprof("check", run, "--rule", "env_steps < 3")[1]
     status, _, error = rlprof("check", run, "--rule", "gpu_idle_fraction_pct > 40")
     assert (status, "did not measure gpu_idle_fraction_pct" in error) == (2, True)
+
+
+def test_an_episode_and_a_stop_outlast_a_restart(clock):
+    prof = Profiler(trackers=[], verbose=0, alerts=Alert("idle_fraction_pct > 60", for_s=2.5, stop=True))
+    stops = []
+    for _ in range(5):
+        with prof:
+            stops.append(prof.should_stop)
+            clock.spend("", 1000)
+            prof.step()
+    assert (fired_at(prof), stops) == ([3], [False, False, False, True, True])
+
+
+def test_the_scrap_of_a_last_window_is_no_wild_point(clock):
+    with Profiler(trackers=[], verbose=0, alerts="steps_per_s < 5") as prof:
+        prof.step(100)
+        clock.spend("", 10_000)
+        clock.window(prof)
+        clock.spend("", 1)
+    rates = [update.metrics["rlprof/steps_per_s"] for update in load_run(prof.run_dir).updates()]
+    assert (rates, fired_at(prof)) == (pytest.approx([10, 10], rel=0.01), [])

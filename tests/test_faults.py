@@ -199,3 +199,26 @@ def test_the_working_directory_may_change(clock):
         os.chdir("elsewhere")
         work(clock, prof, 2)
     assert (load_run(".." / RUN).summary()["env_steps"], os.listdir()) == (2, [])
+
+
+STUCK = """
+import ctypes
+from rlprof_tracking import Profiler
+libc, mutex = ctypes.CDLL(None), ctypes.create_string_buffer(64)
+with Profiler(run_name="run", interval_s=0.1, verbose=0) as prof, prof.phase("stuck"):
+    libc.pthread_mutex_lock(mutex)
+    libc.pthread_mutex_lock(mutex)
+"""
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="relies on the layout of glibc's mutex")
+def test_sigterm_still_ends_a_process_that_is_stuck_in_c():
+    with subprocess.Popen([sys.executable, "-c", STUCK], env=python_env()) as process:
+        try:
+            windows = RUN / "windows.jsonl"
+            wait_until(lambda: windows.exists() and windows.read_text().count("stuck") > 6, "stuck windows")
+            process.terminate()
+            assert process.wait(60) == 143
+        finally:
+            process.kill()
+    assert json.loads((RUN / "summary.json").read_text())["status"] == "interrupted"

@@ -1,6 +1,7 @@
 """Envs in worker processes."""
 
 import functools
+import multiprocessing
 import os
 import signal
 import sys
@@ -202,9 +203,38 @@ def test_ctrl_c_mid_step_leaves_the_pipes_in_step(kind):
 def test_ctrl_c_while_we_fetch_is_held_back_until_the_answers_are_in(monkeypatch):
     envs = make("sb3", [PlantedEnv] * 2)
     receive = envs.remotes[0].recv
-    monkeypatch.setattr(envs.remotes[0], "recv", lambda: os.kill(os.getpid(), signal.SIGINT) or receive())
+    signals = [0, signal.SIGINT]
+    monkeypatch.setattr(envs.remotes[0], "recv", lambda: os.kill(os.getpid(), signals.pop()) or receive())
     with pytest.raises(KeyboardInterrupt), Profiler(trackers=[], verbose=0) as prof:
         prof.watch_env(envs)
     monkeypatch.undo()
     assert ask(envs, "planted_ms") == [({}, 0)] * 2
     envs.close()
+
+
+def test_workers_that_another_thread_steps_are_left_alone(warnings_of):
+    envs = make("gymnasium", [PlantedEnv] * 2)
+    envs.reset()
+    with Profiler(trackers=[], verbose=0, interval_s=0.002) as prof:
+        prof.watch_env(envs)
+        first = threading.Event()
+        actor = threading.Thread(target=lambda: [(envs.step([0, 0]), first.set()) for _ in range(1000)])
+        actor.start()
+        first.wait()
+        while actor.is_alive():
+            with prof.phase("update"):
+                actor.join(0.001)
+    envs.close()
+    assert len(warnings_of()) == len(warnings_of("stepped by another thread")) == 1
+
+
+def test_a_stuck_worker_can_still_be_terminated():
+    envs = make("gymnasium", [lambda: PlantedEnv(step_ms=600_000)])
+    envs.reset()
+    with Profiler(trackers=[], verbose=0, interval_s=0.01) as prof:
+        prof.watch_env(envs).step_async([0])
+        with pytest.raises(multiprocessing.TimeoutError):
+            envs.step_wait(timeout=0.15)
+        with prof.phase("update"):
+            envs.close(terminate=True)
+    assert not envs.processes[0].is_alive()

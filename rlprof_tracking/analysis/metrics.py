@@ -107,12 +107,23 @@ class Feed:
         if window.rank or window.partial:
             return None
         # Ranks close their windows at slightly different times, so a rank's last one may stand in once more.
-        latest, self._used, self._waiting = {**self._used, **self._waiting}, self._waiting, {}
+        latest = {**self._used, **self._waiting}
+        self.window_ns = latest[0].wall_ns
+        if 0 in self._used and self.window_ns < self._used[0].wall_ns / 4:
+            # The scrap of a window at the end of a run would be a wild last point, so the one before it counts in.
+            latest.update(
+                {
+                    rank: add_windows([self._used[rank], item])
+                    for rank, item in self._waiting.items()
+                    if rank in self._used
+                }
+            )
+        self._used, self._waiting = self._waiting, {}
         if not wanted:
             return None
         ranks, totals = [latest[rank] for rank in sorted(latest)], self._history.totals()
         result = figures(ranks, self._meta)
-        self.window_ns, self.bottleneck = ranks[0].wall_ns, result["bottleneck_phase"]
+        self.bottleneck = result["bottleneck_phase"]
         metrics = {f"time_fraction_pct/{name}": 0.0 for name in totals[0].phase_ns}
         metrics.update(flat_metrics(ranks, result, self._meta))
         whole, texts = run_metrics(self._meta, self._history)

@@ -8,6 +8,7 @@ import os
 import runpy
 import sys
 from pathlib import Path
+from types import ModuleType
 
 from rlprof_tracking import options
 from rlprof_tracking.cli.output import warn
@@ -46,10 +47,7 @@ def execute(args: argparse.Namespace) -> int:
     sys.argv = words
     failure: BaseException | None = None
     try:
-        if is_module:
-            runpy.run_module(target, run_name="__main__", alter_sys=True)
-        else:
-            runpy.run_path(target, run_name="__main__")
+        _run_as_main(target, is_module)
     except BaseException as error:
         failure = error
         if isinstance(error, SystemExit):
@@ -66,6 +64,17 @@ def execute(args: argparse.Namespace) -> int:
         sys.excepthook = lambda *_: None
         raise failure
     return 0
+
+
+def _run_as_main(target: str, is_module: bool) -> None:
+    """`runpy` would take `__main__` away at the script's end, and exit handlers could not pickle its classes."""
+    sys.modules["__rlprof_main__"] = sys.modules["__main__"]
+    main = sys.modules["__main__"] = ModuleType("__main__")
+    if is_module:
+        runpy._run_module_as_main(target)  # type: ignore[attr-defined]  # what `python -m` calls
+    else:
+        main.__file__ = os.path.abspath(target)
+        exec(compile(Path(target).read_bytes(), main.__file__, "exec", dont_inherit=True), vars(main))
 
 
 def _print_traceback(error: BaseException) -> None:

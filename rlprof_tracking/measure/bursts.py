@@ -12,6 +12,8 @@ _HALVING_S = 2.0
 #: In a burst, timers cost about this much more than in a calibration loop: real work evicts them from the caches.
 _COLD_FACTOR = 4.0
 _EAGER_FACTOR = 16
+#: How long the budget may be raised so: on a crowded machine, time lost to other processes is never explained.
+_EAGER_S, _EAGER_SHARE = 4.0, 0.02
 _FIRST_BURST = 256
 
 
@@ -30,17 +32,19 @@ class BurstSchedule:
         self._random = random.Random(0)
         self._began_s = self._cycle_began_s = now_s
         self._burst = self._cycle = self.left
-        self._time_s = self._entries = 0.0
+        self._time_s = self._entries = self._eager_s = 0.0
 
     def advance(self, now_s: float, timers_s: float, pauses_s: float) -> None:
         """Go on to the next burst or gap. The arguments after the time are the costs of a burst that ends here."""
         if self.on:
             self._time_s = 0.9 * self._time_s + now_s - self._cycle_began_s
             self._entries = 0.9 * self._entries + self._cycle
+            eager = self.eager and self._eager_s < _EAGER_S + _EAGER_SHARE * (now_s - self._began_s)
+            self._eager_s += (now_s - self._cycle_began_s) * eager
             self._cycle_began_s = now_s
             early = _EARLY_BUDGET * 0.5 ** ((now_s - self._began_s) / _HALVING_S)
             allowed_s = (
-                self._share * max(BUDGET * (_EAGER_FACTOR if self.eager else 1), early) * self._time_s / self._entries
+                self._share * max(BUDGET * (_EAGER_FACTOR if eager else 1), early) * self._time_s / self._entries
             )
             gap = (timers_s * _COLD_FACTOR + pauses_s) / max(allowed_s, 1e-12) - self._burst
             if self._burst == _FIRST_BURST:  # it is free, or short runs would be blind right after it

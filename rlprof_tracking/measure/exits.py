@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import atexit
+import contextlib
 import os
 import signal
 import sys
@@ -36,9 +37,33 @@ class ExitWatch:
     ) -> None:
         self._end, self._flush, self._forget = end, flush, forget
         self._previous = signal.getsignal(signal.SIGTERM)
+        self._pipe: tuple[int, int] | None = None
+        self._sigterm_waits = False
         _watches.append(self)
         if sigterm and _is_main_thread() and self._previous not in (None, signal.SIG_IGN):
             signal.signal(signal.SIGTERM, self._on_sigterm)
+            if self._previous == signal.SIG_DFL and os.name == "posix":
+                self._listen()
+
+    def _listen(self) -> None:
+        """Python runs a handler only on the main thread, which may be stuck in C. The wake-up pipe hears at once."""
+        self._pipe = os.pipe()
+        for end in self._pipe:
+            os.set_blocking(end, False)
+        if (theirs := signal.set_wakeup_fd(self._pipe[1], warn_on_full_buffer=False)) != -1:
+            signal.set_wakeup_fd(theirs)
+
+    def check(self) -> None:
+        """Call this now and then from another thread: it ends the process if SIGTERM has gone unhandled since."""
+        waits, self._sigterm_waits = self._sigterm_waits, False
+        if waits and self._is_in_charge():
+            try:
+                self._end("interrupted")
+            finally:
+                if self not in _watches:  # or else the main thread has woken, and is ending the run itself
+                    os._exit(128 + signal.SIGTERM)
+        with contextlib.suppress(BlockingIOError):
+            self._sigterm_waits = self._pipe is not None and signal.SIGTERM in os.read(self._pipe[0], 4096)
 
     def _on_sigterm(self, number: int, frame: FrameType | None) -> None:
         if callable(self._previous):
@@ -64,6 +89,12 @@ class ExitWatch:
             _watches.remove(self)
         if _is_main_thread() and signal.getsignal(signal.SIGTERM) == self._on_sigterm:
             signal.signal(signal.SIGTERM, self._previous)
+        if _is_main_thread() and self._pipe is not None:
+            pipe, self._pipe = self._pipe, None
+            if (current := signal.set_wakeup_fd(-1)) != pipe[1]:
+                signal.set_wakeup_fd(current)
+            for end in pipe:
+                os.close(end)
 
 
 def _is_main_thread() -> bool:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import inspect
 import math
 from collections import Counter
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -18,7 +18,7 @@ from rlprof_tracking.records.keys import safe_name
 # Where SB3, Gymnasium, PettingZoo, SuperSuit and Shimmy keep what they wrap.
 _INNER = ("venv", "env", "aec_env", "par_env", "gym_env")
 _SUB_ENVS = ("envs", "vec_envs")
-_WORKER_POOLS = {"SubprocVecEnv", "AsyncVectorEnv"}
+_WORKER_POOLS = {("stable_baselines3", "SubprocVecEnv"), ("gymnasium", "AsyncVectorEnv")}
 _RESET = Span("env_reset")
 
 
@@ -82,6 +82,7 @@ class WatchedEnv:
     #: The vector env whose workers hold the remaining layers.
     pool: Any = None
     timed: bool = True
+    closed: bool = False
     objects: list[Any] = field(default_factory=list)
 
 
@@ -116,6 +117,13 @@ def watch(recorder: Recorder, env: Any, exclusive: bool = False) -> WatchedEnv:
                         if has_method(layer, method):
                             time_method(recorder, layer, method, span, exclusive)
             begins_resets = _inner_envs(layer)[1] or "autoreset" in name.lower()
+
+    def note_close(original: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        watched.closed = True
+        return original(*args, **kwargs)
+
+    if watched.pool is None:
+        recorder.always.method(env, "close", note_close)
     return watched
 
 
@@ -133,7 +141,7 @@ def _describe(watched: WatchedEnv, stack: Sequence[Any], names: Sequence[str]) -
     single = stack[serial[0] + 1] if serial else stack[0]
     if serial:
         watched.kind, watched.vector_layer = "serial", names[serial[0]]
-    elif _WORKER_POOLS & {cls.__name__ for cls in type(base).__mro__}:
+    elif _WORKER_POOLS & {(cls.__module__.partition(".")[0], cls.__name__) for cls in type(base).__mro__}:
         watched.kind, watched.vector_layer, watched.pool, single = "subprocess", names[-1], base, base
     elif watched.n_envs > 1:
         watched.kind, single = "native", base

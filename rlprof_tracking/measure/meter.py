@@ -43,6 +43,7 @@ class Meter:
         self.timeline = Timeline()
         self.envs: list[layers.WatchedEnv] = []
         self.warming_up = True
+        self.after_warmup: Callable[[], None] = lambda: None
         self.warmup_needs_update = True  #: otherwise it ends with the first span
         self._faults = faults
         self._fetch_period_ns = int(min(5.0, interval_s / 2) * 1e9)
@@ -55,6 +56,7 @@ class Meter:
         self._remove_torch_hooks: Callable[[], None] | None = None
         self._opened_ns = self._started_ns = self._elapsed_ns = self._sample_due_ns = 0
         recorder.event_ns = calibrate(recorder.clock)
+        recorder.chores_gap_s = min(0.5, interval_s / 4)
         recorder.chores.append(self._chores)
 
     def trace_gpu(self, busy_by_phase: BusyByPhase) -> None:
@@ -66,6 +68,11 @@ class Meter:
     def watch(self, env: Any, exclusive: bool = False) -> None:
         if any(env is layer for watched in self.envs for layer in watched.objects):
             return
+        # A loop that makes a new env for each episode must not keep the old ones alive through us.
+        if closed := [layer for watched in self.envs if watched.closed for layer in watched.objects]:
+            self.envs = [watched for watched in self.envs if not watched.closed]
+            self.recorder.always.forget(closed)
+            self.recorder.sampled.forget(closed)
         watched = layers.watch(self.recorder, env, exclusive)
         if not watched.timed:
             self._faults.note(f'{type(env).__name__}.step is compiled code; time it with phase("env_step") and step(n)')
@@ -110,6 +117,7 @@ class Meter:
                 with self._lock:
                     self.close_window(partial=True)
                     self.warming_up = False
+                self.after_warmup()
             self._update_has_begun = True
             return True
         return False

@@ -17,7 +17,7 @@ import functools
 import inspect
 import os
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from types import CodeType, FunctionType, MethodType
 from typing import Any
 
@@ -184,6 +184,16 @@ class PatchSet:
                     self._methods = [other for other in self._methods if other is not entry]
                     self.method(target, name, around)
 
+    def forget(self, targets: Iterable[object]) -> None:
+        """Undo the patches of these objects only."""
+        keys = set(map(id, targets))
+        with _lock:
+            self._methods = [entry for entry in self._methods if id(entry[0]) not in keys]
+            self.targets = {key: target for key, target in self.targets.items() if key not in keys}
+            for patch in self._patches:
+                patch.tables[self] = {key: around for key, around in patch.tables[self].items() if key not in keys}
+                patch.refresh()
+
     def undo(self) -> None:
         with _lock:
             for patch in self._patches:
@@ -235,11 +245,11 @@ _SUSPENDS = inspect.CO_GENERATOR | inspect.CO_COROUTINE | inspect.CO_ASYNC_GENER
 
 
 def _undo_in_child() -> None:
-    global _lock
-    _lock = threading.RLock()  # another thread may have held it at the fork
+    _lock.release()
     for owner in {owner for patch in _patches.values() for owner in patch.tables}:
         owner.undo()
 
 
 if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_undo_in_child)
+    # With the lock held over the fork, a child never inherits it from a thread that the child does not have.
+    os.register_at_fork(before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_undo_in_child)

@@ -43,15 +43,15 @@ class Event(NamedTuple):
     updates: int = 0
 
 
-_ENV_PHASES = ("env_step", "env_reset")
+ENV_PHASES = ("env_step", "env_reset")
 
 
 def enter(place: Place, span: Span) -> Event | None:
     """The event of entering `span` from `place`; `None` if the time stays where it is."""
     if (
         (span.within is not None and place.phase not in span.within)
-        or (place.evaluating and span.phase in (*_ENV_PHASES, "inference"))
-        or (place.resetting and span.phase in _ENV_PHASES)
+        or (place.evaluating and span.phase in (*ENV_PHASES, "inference"))
+        or (place.resetting and span.phase in ENV_PHASES)
         # Inner layers count only during a step, and an outermost layer only outside one.
         or (span.layer is not None and span.sampled != place.stepping)
         or (span.phase, span.part, span.layer) == place[:3]

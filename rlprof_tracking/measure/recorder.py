@@ -21,10 +21,9 @@ CPU = -2.0  #: the value is the process's CPU time in ns
 OWN = -3.0
 
 #: Between bursts the CPU clock, which is a system call, is read at the first change of phase after this long.
-CPU_GAP_S = 0.04
+CPU_GAP_S = 0.05
 #: A pause counts as our cost only up to this. A busy system likes to switch processes at that system call.
 MAX_PAUSE_S = 0.0003
-_CHORES_GAP_S = 0.1
 _FULL_LOG = 30_000
 _MAX_ENTRIES_UNCHECKED = 4096
 _NEVER = 1e15
@@ -44,9 +43,33 @@ class Recorder:
     """Logs one thread's way through the phases. Calls from other threads pass through untimed."""
 
     __slots__ = (
-        "_burst_began", "_burst_own_s", "_bursting", "_chores_due", "_codes", "_granted", "_nodes", "_reads_cpu",
-        "_taken", "always", "chores", "clock", "countdown", "due", "event_ns", "events", "has_updated", "log", "node",
-        "on_full", "root", "sampled", "schedule", "stack", "thread",
+        "_burst_began",
+        "_burst_own_s",
+        "_bursting",
+        "_chores_due",
+        "_codes",
+        "_granted",
+        "_nodes",
+        "_reads_cpu",
+        "_taken",
+        "always",
+        "chores",
+        "chores_gap_s",
+        "clock",
+        "countdown",
+        "due",
+        "envs_unsafe",
+        "event_ns",
+        "events",
+        "has_updated",
+        "log",
+        "node",
+        "on_full",
+        "root",
+        "sampled",
+        "schedule",
+        "stack",
+        "thread",
     )  # fmt: skip
 
     def __init__(self, clock: Clock, event_ns: float = 0.0, reads_cpu: bool = True) -> None:
@@ -67,8 +90,11 @@ class Recorder:
         #: Run on the training thread when a span is about to begin, outside any env call. A chore that returns
         #: True is run at the next span too, and keeps a burst on meanwhile.
         self.chores: list[Callable[[Span], bool]] = []
+        self.chores_gap_s = 0.5
         self.on_full: Callable[[], object] = lambda: None
         self.has_updated = False
+        #: An env call has raised or come from another thread, so what is in an env's pipes is not known.
+        self.envs_unsafe = False
         self._reads_cpu = reads_cpu
         self._bursting = True
         self._taken = self._burst_began = 0
@@ -83,7 +109,7 @@ class Recorder:
         # Fresh nodes, so that every timer finds its way anew and the first update is noticed again.
         self._nodes = {}
         self.node = self.root = self._node_at(Place())
-        self.has_updated, self._bursting = False, True
+        self.has_updated, self.envs_unsafe, self._bursting = False, False, True
         self.sampled.switch(True)
         self._taken = self._burst_began = 0
         self.countdown = self._granted = self._burst_own_s = 0.0
@@ -156,7 +182,7 @@ class Recorder:
 
     def _switch(self, now: float, entering: Span) -> None:
         schedule = self.schedule
-        self._chores_due = now + _CHORES_GAP_S
+        self._chores_due = now + self.chores_gap_s
         schedule.left -= int(self._granted - self.countdown)
         if schedule.left <= 0:
             position = self._taken + len(self.log)

@@ -16,7 +16,7 @@ from typing import Any, TypeVar, cast
 
 from rlprof_tracking.measure.clock import Clock
 from rlprof_tracking.measure.patching import Around
-from rlprof_tracking.measure.places import Span
+from rlprof_tracking.measure.places import ENV_PHASES, Span
 from rlprof_tracking.measure.recorder import Node, Recorder
 
 F = TypeVar("F", bound=Callable[..., Any])
@@ -88,6 +88,7 @@ class _Timer:
     def time_phase(self, original: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         recorder = self._recorder
         if not self._exclusive and get_ident() != recorder.thread:
+            recorder.envs_unsafe |= self._span.phase in ENV_PHASES
             return original(*args, **kwargs)
         here = recorder.node
         if here is not self._home:
@@ -105,6 +106,7 @@ class _Timer:
         try:
             return original(*args, **kwargs)
         except BaseException as error:
+            recorder.envs_unsafe |= self._span.phase in ENV_PHASES
             if self._on_error is not None and here is recorder.root:
                 self._on_error(error)
             raise

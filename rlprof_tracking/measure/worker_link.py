@@ -74,7 +74,13 @@ def _interrupt_deferred() -> Iterator[None]:
         yield
         return
     held: list[tuple[Any, ...]] = []
-    signal.signal(signal.SIGINT, lambda *received: held.append(received))
+
+    def hold(*received: Any) -> None:
+        if held:  # a second one: the user means it
+            handler(*held.pop())
+        held.append(received)
+
+    signal.signal(signal.SIGINT, hold)
     try:
         yield
     finally:

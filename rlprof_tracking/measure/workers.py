@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 from collections import Counter, deque
 from collections.abc import Callable
+from threading import get_ident
 from typing import Any
 
 import numpy as np
@@ -62,10 +63,13 @@ class WorkerPool:
     def fetch(self, last: bool = False) -> None:
         """Training thread only."""
         self._due_ns = self._recorder.clock.now_ns() + self._period_ns
-        if not self._visible or not worker_link.is_idle(self._pool):
+        self._visible &= not self._recorder.envs_unsafe
+        if not self._visible:
             return
         visible = False
         with self._faults.guard("reach the env's workers", ours=False):
+            if not worker_link.is_idle(self._pool):
+                return
             answers = worker_link.fetch(self._pool, id(self), self._recorder.event_ns, last)
             logs = [answer for answer in answers if isinstance(answer, WorkerLog)]
             if len(logs) < len(answers):
@@ -82,11 +86,15 @@ class WorkerPool:
 
     def _fetch_if_due(self, entering: Span) -> bool:
         if self._recorder.clock.now_ns() >= self._due_ns:
+            if self._visible and self._recorder.envs_unsafe:
+                self._faults.note("the env raised an error or is stepped by another thread; its workers are left alone")
             self.fetch()
         return False
 
     def _before_close(self, original: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        self.fetch(last=True)
+        # With `terminate` or `timeout`, the caller expects workers that may never answer.
+        if len(args) == 1 and not any(kwargs.values()) and get_ident() == self._recorder.thread:
+            self.fetch(last=True)
         self._read_cpu_s()
         return original(*args, **kwargs)
 

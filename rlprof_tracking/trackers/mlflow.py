@@ -15,6 +15,7 @@ from rlprof_tracking.records.update import RunInfo, Update
 from rlprof_tracking.trackers.base import require
 
 _STATUSES = {"failed": "FAILED", "interrupted": "KILLED"}
+_DEFAULT_URI = "sqlite:///mlflow.db"
 _BATCH = 900
 _TIMEOUT_S = 10
 _SECRET = re.compile(r"(?<=://)[^/]*@|\?.*")
@@ -37,9 +38,9 @@ class MlflowTracker:
         self._uri_is_chosen = bool(
             tracking_uri or os.environ.get("MLFLOW_TRACKING_URI") or mlflow.is_tracking_uri_set()
         )
-        self._uri = tracking_uri or (
-            mlflow.get_tracking_uri() if self._uri_is_chosen else f"sqlite:///{Path('mlflow.db').resolve().as_posix()}"
-        )
+        self._uri = tracking_uri or (mlflow.get_tracking_uri() if self._uri_is_chosen or run_id else _DEFAULT_URI)
+        if self._uri == _DEFAULT_URI:  # absolute, for a script that changes directory and for `rlprof push`
+            self._uri = f"sqlite:///{Path('mlflow.db').resolve().as_posix()}"
         self._run_id, self._owned = run_id, run_id is None
         self._experiment = experiment or os.environ.get("MLFLOW_EXPERIMENT_NAME")
         active = getattr(sys.modules.get("mlflow.tracking.fluent"), "_active_experiment_id", None)

@@ -22,6 +22,8 @@ def push(
     tracker = BY_NAME[name]()
     try:
         delivered = prepare(tracker, run, adopt=True) or 0
+        if not location_of(tracker).get("owned", True):  # it may have been joined late; MLflow merges repeats
+            delivered = 0
         tracker.open(run)
         for batch in batches(replay(delivered)):
             tracker.send(batch)

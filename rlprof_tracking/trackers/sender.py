@@ -55,7 +55,9 @@ class Sender:
         earlier = None
         with faults.guard(f"set up {self.name}", ours=False):
             earlier = prepare(tracker, run)
-        self._delivered = next_index if earlier is None else min(earlier, next_index)
+        # A new run of our own gets the whole history, and one of the user's only what happens from now on.
+        fresh = 0 if location_of(tracker).get("owned") else next_index
+        self._delivered = fresh if earlier is None else min(earlier, next_index)
         self._queue: deque[Update] = deque(maxlen=MAX_QUEUED)
         self._opened = False
         self._ending: tuple[str, Sequence[Path]] | None = None

@@ -38,7 +38,7 @@ class TensorBoardTracker:
 
     @property
     def location(self) -> dict[str, Any]:
-        return {"dir": self._folder}
+        return {"dir": self._folder, "owned": self.writer is None}
 
     def prepare(self, run: RunInfo, adopt: bool = False) -> None:
         self._run_dir = run.run_dir.resolve()

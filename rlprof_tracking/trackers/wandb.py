@@ -79,6 +79,8 @@ class WandbTracker:
                 reinit="create_new",  # leaves `wandb.run` alone
                 settings=wandb.Settings(console="off", silent=True),
             )
+            # Otherwise a later `wandb.init()` of the user's would be handed our run in place of a new one.
+            getattr(wandb.setup(), "remove_active_run", bool)(self._run)
         self._check_open()
         self._run.define_metric(_STEP, hidden=True)
         self._run.define_metric(f"{PREFIX}*", step_metric="global_step" if self.synced else _STEP)

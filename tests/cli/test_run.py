@@ -160,3 +160,13 @@ def test_examples(example, steps, phases):
     assert summary["env_steps"] == steps
     assert {"env_step", "env_reset", "update", *phases} <= shares(summary).keys()
     assert list(layers(summary))[-1] == "CartPoleEnv"
+
+
+def test_the_script_stays_main_for_its_exit_handlers():
+    text = """
+import atexit, os, pickle
+class Agent: pass
+assert os.path.isabs(__file__)
+atexit.register(lambda: print("saved", len(pickle.dumps(Agent())) > 0))
+"""
+    assert run(script(text)).stdout == "saved True\n"

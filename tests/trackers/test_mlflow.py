@@ -148,3 +148,12 @@ def test_the_end_gives_up_and_push_delivers(fault, mlflow_server, clock, warning
     client = mlflow.MlflowClient(mlflow_server.uri)
     assert series(client, run_id_of(prof)) == stored(prof.run_dir)
     assert client.get_run(run_id_of(prof)).info.status == "FINISHED"
+
+
+def test_auto_joins_a_run_that_is_opened_after_the_start(mlflow_client, clock):
+    with Profiler(interval_s=1, verbose=0) as prof:
+        clock.spend("", 1000)
+        clock.window(prof)
+        run_id = mlflow.start_run().info.run_id
+        windows(clock, prof, 3)
+    assert series(mlflow_client, run_id) == stored(prof.run_dir)

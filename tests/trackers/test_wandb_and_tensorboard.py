@@ -180,3 +180,12 @@ def test_several_trackers_at_once_and_push_to_one_that_the_run_never_had(clock, 
     assert [(row["rlprof/step"], row[IDLE]) for row in rows()] == expected
     (run,) = mlflow_client.search_runs(["0"])
     assert len(mlflow_client.get_metric_history(run.info.run_id, IDLE)) == 4
+
+
+def test_a_later_wandb_init_does_not_get_our_run(clock, no_batching):
+    with Profiler(trackers="wandb", interval_s=1, verbose=0) as prof:
+        window(clock, prof)
+        theirs = wandb.init(name="theirs")
+    assert (wandb.run, theirs.name) == (theirs, "theirs")
+    wandb.log({"still": "open"})
+    assert load_run(prof.run_dir).meta.trackers["wandb"]["id"] != theirs.id
