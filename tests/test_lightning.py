@@ -153,6 +153,7 @@ def test_auto_joins_the_trainers_loggers(mlflow_client):
         pl.Trainer(max_epochs=1, logger=loggers, log_every_n_steps=1, callbacks=profiled, **QUIET).fit(Module(size=5))
         assert wandb.run.summary["rlprof/run/env_steps"] == 5
     finally:
+        wandb.finish()
         wandb.teardown()
     run = mlflow_client.get_run(loggers[1].run_id)
     assert (run.data.metrics["rlprof/run/env_steps"], run.info.status) == (5, "FINISHED")

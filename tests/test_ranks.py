@@ -42,11 +42,13 @@ def test_a_slow_loader_names_its_rank_in_one_tracker_run(strategy, mlflow_client
     assert [rank["env_steps"] for rank in summary["ranks"].values()] == [50, 50]
     assert (summary["env_steps"], summary["updates"], summary["notes"]) == (100, 50, [])
     assert sum(shares(summary).values()) == pytest.approx(100)
-    fast = summary["ranks"]["0"]
-    assert fast["phase_stats"]["update"]["parts"]["backward"] > 0.4 * fast["total_time_ms"]
+    fast, slow = summary["ranks"].values()
+    assert slow["phase_stats"]["data_wait"]["total_time_ms"] >= 50 * 30
+    assert fast["phase_stats"]["update"]["parts"]["backward"] > 50 * 15
     (run,) = mlflow_client.search_runs(["0"])
     assert run.data.metrics["rlprof/run/env_steps"] == 100
-    assert run.data.metrics["rlprof/run/ranks/time_fraction_spread_pct/data_wait"] > 40
+    spread = shares(slow)["data_wait"] - shares(fast)["data_wait"]
+    assert run.data.metrics["rlprof/run/ranks/time_fraction_spread_pct/data_wait"] == pytest.approx(spread)
     if strategy == "ddp_spawn":
         assert json.loads(Path("parent.json").read_text()) == summary
 

@@ -25,6 +25,13 @@ class Faults:
             self._warned.add(topic)
             logger.warning("rlprof: %s", message)
 
+    def warn_of(self, error: BaseException, topic: str, what: str, outlook: str = "") -> None:
+        """One cause may strike at several boundaries, and one boundary again and again."""
+        cause = describe(error)
+        if cause not in self._warned:
+            self.warn(topic, f"{what} ({cause}); training goes on{outlook}")
+            self._warned.add(cause if len(self._warned) < _MAX_REMEMBERED else topic)
+
     def note(self, message: str) -> None:
         """Warn about something that cannot be measured, and keep the reason with the run."""
         if message not in self._warned:
@@ -40,11 +47,7 @@ class Faults:
             if ours and os.environ.get("RLPROF_STRICT") == "1":
                 raise
             logger.debug("rlprof: could not %s", action, exc_info=True)
-            # One cause may strike at several boundaries, and one boundary again and again.
-            cause = describe(error)
-            if cause not in self._warned:
-                self.warn(action, f"could not {action} ({cause}); training goes on")
-                self._warned.add(cause if len(self._warned) < _MAX_REMEMBERED else action)
+            self.warn_of(error, action, f"could not {action}")
 
 
 def describe(error: BaseException) -> str:

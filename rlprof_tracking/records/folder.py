@@ -62,7 +62,8 @@ def read_windows(folder: Path) -> Iterator[Window]:
                 if line.strip():
                     yield Window.from_json(decoder.decode(line.decode("utf-8-sig" if number == 1 else "utf-8")))
             except (ValueError, RecursionError) as error:
-                if line.endswith(b"\n"):
+                # With carriage returns for line ends, the whole file would pass for one cut-off line.
+                if line.endswith(b"\n") or b"\r" in line.rstrip():
                     reason = error.msg if isinstance(error, json.JSONDecodeError) else error
                     raise ValueError(
                         f"{path} is damaged at line {number} ({reason}); remove that line to read the rest"

@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-from rlprof_tracking.records.faults import Faults, describe
+from rlprof_tracking.records.faults import Faults
 from rlprof_tracking.records.update import RunInfo, Update
 from rlprof_tracking.trackers.base import Tracker, TrackerGone, location_of, name_of
 
@@ -100,7 +100,7 @@ class Sender:
             except Exception as error:
                 gone = isinstance(error, TrackerGone)
                 outlook = "nothing more is sent to it" if gone else "it will be tried again"
-                self._faults.warn(self.name, f"{self.name} failed ({describe(error)}); training goes on, and {outlook}")
+                self._faults.warn_of(error, self.name, f"{self.name} failed", f", and {outlook}")
                 last_tries -= ending is not None
                 if gone or not last_tries:
                     return

@@ -52,6 +52,7 @@ def edit(path, change):
         (lambda run: edit(run / "run.json", lambda t: t.replace(b'"gpus": []', b'"gpus": [1]')), "gpus has a wrong"),
         (lambda run: edit(run / "windows.jsonl", lambda t: t.replace(b"\n", b"\n\xff{\n", 1)), "damaged at line 2"),
         (lambda run: edit(run / "windows.jsonl", lambda t: b'{"wall_ns":NaN}\n' + t), "damaged at line 1"),
+        (lambda run: edit(run / "windows.jsonl", lambda t: t.replace(b"\n", b"\r")), "damaged at line 1"),
     ],
 )
 def test_a_damaged_or_newer_folder_gets_one_clear_line(run, rlprof, damage, message):

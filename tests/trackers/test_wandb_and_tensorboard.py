@@ -22,6 +22,7 @@ IDLE = "rlprof/idle_fraction_pct"
 @pytest.fixture(autouse=True)
 def _fresh_wandb():
     yield
+    wandb.finish()
     wandb.teardown()
 
 

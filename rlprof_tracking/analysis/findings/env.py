@@ -29,8 +29,8 @@ def slow_layers(run: Steady) -> Iterator[Finding]:
                 yield Finding("slow_env", name, evidence, advice, speedup_without(share))
         elif name != vector and share >= 15 and each_ms >= 0.1:
             advice = (
-                f"{cost} Look in its step() for copies of the observation and per-element Python loops. Do that work "
-                "in place, once for all envs in a vector wrapper, or in the policy on the device."
+                f"{cost} Look in its step() for copies of the observation, Python loops and waits for I/O. Do that "
+                "work in place, once for all envs in a vector wrapper, or in the policy on the device."
             )
             yield Finding("slow_wrapper", name, evidence, advice, speedup_without(share))
 
