@@ -354,3 +354,15 @@ def test_closed_envs_are_let_go(clock):
         gc.collect()
         assert len(alive) == 1
     assert (prof.summary()["env_steps"], layers(prof.summary())) == (20, {"Thin": 0, "PlantedEnv": 1})
+
+
+def test_the_log_stays_bounded_without_the_monitors_help(clock):
+    longest = 0
+    with profiler(interval_s=10**6) as prof:
+        prof._attachment._monitor.stop(10)
+        for _ in range(100_000):
+            with prof.phase("work"):
+                clock.spend("", 0.01)
+            longest = max(longest, len(prof._recorder.log))
+    assert longest < 60_000
+    assert (times(prof.summary()), prof.summary()["phase_stats"]["work"]["calls"]) == ({"work": 1000}, 100_000)

@@ -130,7 +130,7 @@ class Ledger:
         np.minimum.at(
             edges, paused, np.maximum(np.rint(marked[marks == OWN] * 1e9).astype(np.int64), times[paused - 1])
         )
-        own = (times - edges).astype(np.float64)
+        own, paused = (times - edges).astype(np.float64), np.unique(paused)
         starts, ends = times[:-1], edges[1:].copy()
         edges[-1] = times[-1]
         wall = np.maximum((ends - starts) - self._event_ns, 0)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import threading
+import time
 from collections import deque
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
@@ -58,6 +59,7 @@ class Meter:
         recorder.event_ns = calibrate(recorder.clock)
         recorder.chores_gap_s = min(0.5, interval_s / 4)
         recorder.chores.append(self._chores)
+        recorder.on_full = self._collect_full_log
 
     def trace_gpu(self, busy_by_phase: BusyByPhase) -> None:
         def ordinals() -> list[int]:
@@ -121,6 +123,18 @@ class Meter:
             self._update_has_begun = True
             return True
         return False
+
+    def _collect_full_log(self) -> None:
+        """On the training thread. Beside a loop that never lets go of the GIL, the monitor waits 5 ms to get it back
+        after each NumPy call, and could not keep up."""
+        if self._lock.acquire(timeout=0.05):
+            try:
+                with self._faults.guard("take a measurement"):
+                    began_ns = time.thread_time_ns()
+                    self.collect()
+                    self.add_overhead(time.thread_time_ns() - began_ns)
+            finally:
+                self._lock.release()
 
     def poll_gpus(self) -> None:
         with self._lock:

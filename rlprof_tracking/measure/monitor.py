@@ -16,7 +16,7 @@ from rlprof_tracking.records.faults import Faults
 _TICK_S = 1.0
 _GPU_POLL_S = (0.1, 0.2)  # irregular, so that it cannot keep time with the loop or with NVML's own period
 _EARLY_NS = 3_000_000_000
-_COLLECT, _STOP = "collect", "stop"
+_STOP = "stop"
 
 
 class Monitor:
@@ -29,7 +29,6 @@ class Monitor:
         self.tick_s = _TICK_S
         # Unlike an Event, this may be used from a signal handler.
         self._requests: SimpleQueue[str | threading.Event] = SimpleQueue()
-        self._collecting = False
         self._due_ns = self._started_ns = 0
         self._early_look_ns = math.inf
         self._thread = threading.Thread(target=self._run, name="rlprof-monitor", daemon=True)
@@ -38,13 +37,7 @@ class Monitor:
         self._started_ns = self._now_ns()
         self._due_ns = self._started_ns + int(self._interval_s * 1e9)
         self._early_look_ns = self._started_ns + _TICK_S * 1e9 / 2
-        self._meter.recorder.on_full = self._ask_to_collect
         self._thread.start()
-
-    def _ask_to_collect(self) -> None:
-        if not self._collecting:
-            self._collecting = True
-            self._requests.put(_COLLECT)
 
     def flush(self, timeout_s: float) -> None:
         """Close the open window, as a partial one unless it is due, and wait for the tick."""
@@ -82,7 +75,7 @@ class Monitor:
             self._meter.close_window()
         elif isinstance(request, threading.Event):
             self._meter.close_window(partial=True)
-        elif request == _COLLECT or now_ns >= self._early_look_ns:
+        elif now_ns >= self._early_look_ns:
             # A few early looks tell the bursts of rare slow calls that they have missed, while the run is short.
             age_ns = now_ns - self._started_ns
             self._early_look_ns = now_ns + age_ns if age_ns < _EARLY_NS else math.inf
@@ -90,5 +83,3 @@ class Monitor:
             self._meter.collect()
         else:
             self._meter.poll_gpus()
-        if request == _COLLECT:
-            self._collecting = False

@@ -1,7 +1,7 @@
 """The log in which the training thread notes where it is and when, and nothing more.
 
-The log is a flat list of floats: a code, which is negative, then its value. The sums are made later and elsewhere, by
-`ledger`, so the training thread takes no lock.
+The log is a flat list of floats: a code, which is negative, then its value. The sums are made later, by `ledger`, so
+logging takes no lock.
 """
 
 from __future__ import annotations
@@ -200,3 +200,4 @@ class Recorder:
                 self.due = -1.0
         if len(self.log) > _FULL_LOG:
             self.on_full()
+        self.log.extend((OWN, now))  # again, in case the log has been taken meanwhile
