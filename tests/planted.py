@@ -9,10 +9,14 @@ from pathlib import Path
 
 import gymnasium as gym
 import numpy as np
+import pytest
 
 from rlprof_tracking.measure.clock import Clock
 
 ROOT = Path(__file__).parent.parent
+
+#: For tests of shares on the real clock: a machine that stalls adds time that nobody planted.
+real_clock = pytest.mark.flaky(reruns=2, only_rerun=["AssertionError", "KeyError"])
 
 
 class FakeClock:

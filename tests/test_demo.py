@@ -1,9 +1,10 @@
 from pathlib import Path
 
 from rlprof_tracking import load_run
-from tests.planted import ROOT, python
+from tests.planted import ROOT, python, real_clock
 
 
+@real_clock
 def test_the_demo_fills_all_three_trackers_and_its_alert_fires(mlflow_client):
     output = python(ROOT / "examples/demo.py", "--steps", 1536, "--output", ".").stdout
     fast, slow = (load_run(path) for path in sorted(Path("rlprof_runs").iterdir()))

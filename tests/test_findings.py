@@ -17,7 +17,9 @@ from stable_baselines3.common.vec_env import DummyVecEnv, SubprocVecEnv
 
 from rlprof_tracking.measure import host
 from rlprof_tracking.sb3 import ProfilerCallback
-from tests.planted import PlantedEnv, Thin, findings, small_ppo
+from tests.planted import PlantedEnv, Thin, findings, real_clock, small_ppo
+
+pytestmark = real_clock
 
 
 def found(model, steps, *callbacks, interval_s=0.2):

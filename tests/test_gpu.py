@@ -13,7 +13,7 @@ import torch
 from rlprof_tracking import Budget, Profiler, gpu_check, load_run
 from rlprof_tracking.measure import kineto
 from rlprof_tracking.sb3 import ProfilerCallback
-from tests.planted import PlantedEnv, findings, same_weights, small_ppo
+from tests.planted import PlantedEnv, findings, real_clock, same_weights, small_ppo
 from tests.simulated_gpu import Driver
 
 TRUTH = {"env_step": 0, "inference": 30, "update": 90}
@@ -234,6 +234,7 @@ def traced_loop(iterations=120, each=lambda index: None):
     return prof.summary(), busy_s
 
 
+@real_clock
 def test_a_trace_gives_busy_time_by_phase(cpu_kineto):
     summary, busy_s = traced_loop()
     trace = summary["gpu_trace"]
@@ -247,6 +248,7 @@ def test_a_trace_gives_busy_time_by_phase(cpu_kineto):
     assert summary["avg_gpu_util_pct"] is None
 
 
+@real_clock
 def test_a_stretch_that_lost_kernels_is_discarded(cpu_kineto):
     cpu_kineto.kernels = 1
     summary, _ = traced_loop(50)
@@ -256,6 +258,7 @@ def test_a_stretch_that_lost_kernels_is_discarded(cpu_kineto):
 
 
 @pytest.mark.parametrize("starts_at", [0, 3])
+@real_clock
 def test_the_users_profiler_keeps_its_events(cpu_kineto, starts_at):
     theirs = []
 

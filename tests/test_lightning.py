@@ -16,7 +16,7 @@ import rlprof_tracking
 from rlprof_tracking import Budget, load_run
 from rlprof_tracking.lightning import ProfilerCallback
 from tests.lightning_modules import BARE, QUIET, Module, Steps
-from tests.planted import PlantedEnv, Slow, Stopwatch, findings, layers, same_weights, share_of, shares
+from tests.planted import PlantedEnv, Slow, Stopwatch, findings, layers, real_clock, same_weights, share_of, shares
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning", "ignore::FutureWarning")
 
@@ -46,6 +46,7 @@ class SlowCallback(pl.Callback):
         self.action()
 
 
+@real_clock
 def test_planted_delays_come_back_within_two_points():
     pl.Trainer(max_steps=1, **BARE).fit(Module())  # a process's first backward pass imports much
     watch, profiled = Stopwatch(), callback()

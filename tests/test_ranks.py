@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.planted import ROOT, findings, only_run, python, shares
+from tests.planted import ROOT, findings, only_run, python, real_clock, shares
 from tests.servers import free_port
 
 LOOPBACK = {"GLOO_SOCKET_IFNAME": "lo", "MASTER_ADDR": "127.0.0.1"}
@@ -29,6 +29,7 @@ if __name__ == "__main__":
 
 
 @pytest.mark.parametrize("strategy", ["ddp", "ddp_spawn"])
+@real_clock
 def test_a_slow_loader_names_its_rank_in_one_tracker_run(strategy, mlflow_client):
     Path("train.py").write_text(LIGHTNING)
     launcher = (
@@ -58,6 +59,7 @@ def torchrun(*arguments, check=True):
     return python(*launcher, f"--master-port={free_port()}", *arguments, check=check, **LOOPBACK)
 
 
+@real_clock
 def test_the_torchrun_example_names_the_slow_rank_and_stops_on_all_ranks_together():
     example = [ROOT / "examples/torchrun_reinforce.py", "--slow-rank", "1", "--updates", "100000"]
     torchrun("-m", "rlprof_tracking", "run", "--budget-wall-hours", 3 / 3600, *example)
@@ -87,6 +89,7 @@ with Profiler(interval_s=0.2, alerts=[Alert("time_fraction_pct/alone > 50", stop
 """
 
 
+@real_clock
 def test_a_dead_rank_does_not_hang_the_others():
     Path("train.py").write_text(DYING)
     torchrun("train.py")

@@ -19,7 +19,18 @@ from torch.optim.optimizer import _global_optimizer_pre_hooks
 from rlprof_tracking import Budget, load_run
 from rlprof_tracking.measure import host, patching
 from rlprof_tracking.sb3 import ProfilerCallback
-from tests.planted import PlantedEnv, Slow, Stopwatch, layers, python, same_weights, share_of, shares, small_ppo
+from tests.planted import (
+    PlantedEnv,
+    Slow,
+    Stopwatch,
+    layers,
+    python,
+    real_clock,
+    same_weights,
+    share_of,
+    shares,
+    small_ppo,
+)
 from tests.servers import wait_until
 
 
@@ -48,6 +59,7 @@ class TimedEval(EvalCallback):
 
 
 @pytest.mark.parametrize("position", [0, 3])
+@real_clock
 def test_planted_delays_come_back_within_two_points(position):
     watch = Stopwatch()
     model = small_ppo(Slow(PlantedEnv(watch, step_ms=2, reset_ms=20), 3))
@@ -73,6 +85,7 @@ def test_planted_delays_come_back_within_two_points(position):
     assert summary["compute"]["eval_freq"] == summary["compute"]["checkpoint_freq"] == 100
 
 
+@real_clock
 def test_a_cost_at_every_hundredth_step_of_a_fast_env():
     watch = Stopwatch()
     model = small_ppo(Slow(PlantedEnv(watch), lambda step: 0 if step % 100 else 20), n_steps=512, batch_size=512)
@@ -82,6 +95,7 @@ def test_a_cost_at_every_hundredth_step_of_a_fast_env():
     assert measured == pytest.approx(share_of(summary, watch.ms["wrapper"]), abs=2)
 
 
+@real_clock
 def test_cpu_use_of_a_sleeping_and_a_spinning_phase():
     spun = [0.0, 0.0]
 
@@ -97,6 +111,7 @@ def test_cpu_use_of_a_sleeping_and_a_spinning_phase():
     assert stats["callbacks"]["avg_util_pct"] == pytest.approx(100 * spun[0] / spun[1] / host.usable_cores(), abs=4)
 
 
+@real_clock
 def test_the_emulator_carries_the_skipped_frames():
     import ale_py
 

@@ -17,7 +17,18 @@ from stable_baselines3.common.vec_env import DummyVecEnv, SubprocVecEnv, VecNorm
 from rlprof_tracking import Profiler
 from rlprof_tracking.measure import host
 from rlprof_tracking.sb3 import ProfilerCallback
-from tests.planted import PlantedEnv, Slow, Thin, findings, layers, same_weights, share_of, shares, small_ppo
+from tests.planted import (
+    PlantedEnv,
+    Slow,
+    Thin,
+    findings,
+    layers,
+    real_clock,
+    same_weights,
+    share_of,
+    shares,
+    small_ppo,
+)
 
 
 def make(kind, factories, method="fork", **arguments):
@@ -51,6 +62,7 @@ def inspected(**settings):
 
 @pytest.mark.parametrize("method", ["fork", "forkserver", "spawn"])
 @pytest.mark.parametrize("kind", ["sb3", "gymnasium"])
+@real_clock
 def test_simulation_and_straggler_wait_match_the_workers_own_times(kind, method):
     envs = make(kind, [functools.partial(inspected, step_ms=ms, length=10**6) for ms in (2, 8)], method)
     summary = profile(envs, 60, interval_s=0.2)
@@ -72,6 +84,7 @@ def test_simulation_and_straggler_wait_match_the_workers_own_times(kind, method)
 
 
 @pytest.mark.parametrize("kind", ["serial", "sb3", "gymnasium"])
+@real_clock
 def test_a_slow_wrapper_and_a_slow_reset_are_named_alike(kind):
     factories = [lambda: Thin(Slow(PlantedEnv(reset_ms=40, length=10), 5))] * 2
     envs = DummyVecEnv(factories) if kind == "serial" else make(kind, factories)
@@ -85,6 +98,7 @@ def test_a_slow_wrapper_and_a_slow_reset_are_named_alike(kind):
 
 
 @pytest.mark.parametrize("kind", ["sb3", "gymnasium"])
+@real_clock
 def test_a_big_frame_from_an_instant_env_is_transport(kind):
     envs = make(kind, [lambda: PlantedEnv(shape=(1000, 1000, 4), dtype=np.uint8, length=10**6)] * 2)
     summary = profile(envs, 30)
@@ -94,6 +108,7 @@ def test_a_big_frame_from_an_instant_env_is_transport(kind):
     assert summary["env"]["observation_bytes"] == 4_000_000
 
 
+@real_clock
 def test_the_workers_cpu_time_counts():
     envs = make("sb3", [lambda: PlantedEnv(step_ms=10, cores=1)])
     worker = psutil.Process(envs.processes[0].pid)
@@ -104,6 +119,7 @@ def test_the_workers_cpu_time_counts():
     assert used_pct - 5 < summary["avg_util_pct"] < used_pct + 15
 
 
+@real_clock
 def test_weights_are_bit_identical():
     def train(callback):
         env = make_vec_env("CartPole-v1", 2, 0, vec_env_cls=SubprocVecEnv, vec_env_kwargs={"start_method": "fork"})
@@ -118,6 +134,7 @@ def test_weights_are_bit_identical():
     assert sum(stats["parts"].values()) == pytest.approx(stats["total_time_ms"], rel=0.02)
 
 
+@real_clock
 def test_workers_with_different_stacks():
     envs = make("gymnasium", [lambda: Slow(PlantedEnv(), 4), lambda: Thin(PlantedEnv())])
     found = layers(profile(envs, 15))

@@ -30,7 +30,8 @@ def slowdown(run: Steady) -> Iterator[Finding]:
     for phase, (early, middle, late) in costs.items():
         # A busy machine slows every phase alike.
         usual = statistics.median([factor for other, factor in growth.items() if other != phase] or [1.0])
-        if growth[phase] < max(1.8, 1.4 * usual) or not early < middle < 1.1 * late:
+        # One long pause, as of the garbage collector, is no trend.
+        if growth[phase] < max(1.8, 1.4 * usual) or not 1.15 * early < middle < 1.1 * late:
             continue
         share = percent(thirds[2].phase_ns[phase], thirds[2].wall_ns) * (1 - early / late)
         if share >= 20:
