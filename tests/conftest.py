@@ -112,3 +112,7 @@ def warnings_of(caplog):
     return lambda text="": [
         r.getMessage() for r in caplog.records if r.name == "rlprof_tracking" and text in r.getMessage()
     ]
+
+
+def pytest_unconfigure():
+    gc.unfreeze()
