@@ -1,4 +1,4 @@
-"""A simulated driver behind pynvml's real names. Readings are whole numbers that average the past 1/6 s."""
+"""A simulated driver behind pynvml's real names. Readings are whole numbers that average a recent stretch of time."""
 
 import bisect
 import random
@@ -9,14 +9,21 @@ import pynvml
 
 from rlprof_tracking import profiler
 
-PERIOD_NS = 10**9 // 6
+#: In ns: how often a reading changes, how long a stretch it averages, and how long before the change that ended.
+COUNTERS = {
+    "held": (10**9 // 6, 10**9 // 6, 0),
+    "fresh": (1, 10**9 // 6, 0),
+    "h200": (200_000_000, 100_000_000, 76_000_000),  # as measured on that card
+}
 
 
 class Card:
+    knows_reserved_memory = True
+
     def __init__(self, clock, index, name="Simulated A"):
         self.clock, self.name, self.uuid = clock, name, f"GPU-{index}{index}aa-bb"
         self.times, self.busy = [0, clock.now], [0.0, 0.0]
-        self.held, self.mig, self.error, self.pids = True, 0, None, []
+        self.counter, self.mig, self.error, self.pids = "held", 0, None, []
 
     def work(self, ms, duty):
         self.times += [self.clock.now, self.clock.now + round(ms * 1e6)]
@@ -32,8 +39,14 @@ class Card:
     def rates(self):
         if self.error:
             raise pynvml.NVMLError(self.error)
-        end = self.clock.now // PERIOD_NS * PERIOD_NS if self.held else self.clock.now
-        return SimpleNamespace(gpu=round(100 * (self.busy_until(end) - self.busy_until(end - PERIOD_NS)) / PERIOD_NS))
+        every, length, lag = COUNTERS[self.counter]
+        end = self.clock.now // every * every - lag
+        return SimpleNamespace(gpu=round(100 * (self.busy_until(end) - self.busy_until(end - length)) / length))
+
+    def memory(self, version=None):
+        if version and not self.knows_reserved_memory:
+            raise pynvml.NVMLError(pynvml.NVML_ERROR_FUNCTION_NOT_FOUND)
+        return SimpleNamespace(used=2_000_000_000 if version else 2_600_000_000)
 
 
 class Driver:
@@ -50,7 +63,7 @@ class Driver:
             "nvmlDeviceGetUUID": lambda card: card.uuid,
             "nvmlDeviceGetMigMode": lambda card: [card.mig, card.mig],
             "nvmlDeviceGetUtilizationRates": Card.rates,
-            "nvmlDeviceGetMemoryInfo": lambda card: SimpleNamespace(used=2 * 10**9),
+            "nvmlDeviceGetMemoryInfo": Card.memory,
             "nvmlDeviceGetTotalEnergyConsumption": lambda card: clock.now * 200 // 10**6,  # 200 W
             "nvmlDeviceGetComputeRunningProcesses": lambda card: [SimpleNamespace(pid=pid) for pid in card.pids],
         }

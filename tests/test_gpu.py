@@ -4,6 +4,7 @@ import json
 import os
 import random
 import time
+from contextlib import nullcontext
 from types import SimpleNamespace
 
 import pynvml
@@ -14,7 +15,7 @@ from rlprof_tracking import Budget, Profiler, gpu_check, load_run
 from rlprof_tracking.measure import kineto
 from rlprof_tracking.sb3 import ProfilerCallback
 from tests.planted import PlantedEnv, findings, real_clock, same_weights, small_ppo
-from tests.simulated_gpu import Driver
+from tests.simulated_gpu import COUNTERS, Driver
 
 TRUTH = {"env_step": 0, "inference": 30, "update": 90}
 needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs an NVIDIA GPU")
@@ -46,9 +47,9 @@ def utils(summary):
     return {name: stats["avg_util_pct"] for name, stats in summary["phase_stats"].items()}
 
 
-@pytest.mark.parametrize("held", [True, False])
-def test_slow_phases_come_back_within_five_points(driver, held):
-    driver.cards[0].held = held
+@pytest.mark.parametrize("counter", COUNTERS)
+def test_slow_phases_come_back_within_five_points(driver, counter):
+    driver.cards[0].counter = counter
     prof = train(driver, [("env_step", 1500), ("inference", 2500), ("update", 3000)], price_per_hour=2, verbose=1)
     summary = prof.summary()
     assert utils(summary) == pytest.approx(TRUTH, abs=5)
@@ -73,10 +74,10 @@ def test_slow_phases_come_back_within_five_points(driver, held):
         assert update.metrics["rlprof/gpu_power_w"] == pytest.approx(200, rel=1e-3)
 
 
-@pytest.mark.parametrize("held", [True, False])
+@pytest.mark.parametrize("counter", COUNTERS)
 @pytest.mark.parametrize(("rollout_steps", "update_ms"), [(200, 1000), (13, 80), (1, 25)])
-def test_fast_phases_claim_nothing_outside_their_stated_error(driver, held, rollout_steps, update_ms):
-    driver.cards[0].held = held
+def test_fast_phases_claim_nothing_outside_their_stated_error(driver, counter, rollout_steps, update_ms):
+    driver.cards[0].counter = counter
     summary = train(driver, [("env_step", 6), ("inference", 4)] * rollout_steps + [("update", update_ms)]).summary()
     for name, stats in summary["phase_stats"].items():
         assert stats["avg_util_pct"] is None or abs(stats["avg_util_pct"] - TRUTH[name]) <= stats["util_error_pct"]
@@ -112,6 +113,12 @@ def measure(driver, **options):
     with profiler(**options) as prof, prof.phase("work"):
         driver.spend(20_000, 0.1, 0.5, 0.9)
     return prof.summary()
+
+
+@pytest.mark.parametrize(("new_driver", "used_mb"), [(True, 2000), (False, 2600)])
+def test_memory_leaves_out_what_the_driver_reserves_if_it_tells(driver, new_driver, used_mb):
+    driver.cards[0].knows_reserved_memory = new_driver
+    assert measure(driver)["compute"]["peak_gpu_memory_mb"] == used_mb
 
 
 @pytest.mark.parametrize(
@@ -211,7 +218,11 @@ def cpu_kineto(monkeypatch):
         ]
 
     monkeypatch.setattr(torch.cuda, "synchronize", lambda device: None)
-    monkeypatch.setattr(torch.profiler, "ProfilerActivity", SimpleNamespace(CUDA=torch.profiler.ProfilerActivity.CPU))
+    monkeypatch.setattr(torch.cuda, "device", lambda device: nullcontext())
+    monkeypatch.setattr(kineto, "started_cuda", lambda: torch.cuda)
+    monkeypatch.setattr(
+        kineto, "start_profile", lambda *_: torch.autograd.profiler.profile(use_kineto=True).__enter__()
+    )
     monkeypatch.setattr(kineto, "stop_profile", stop_profile)
     monkeypatch.setattr(kineto, "WAITS_S", (0.0,) * 4)
     monkeypatch.setattr(kineto, "MIN_STRETCH_S", 0.1)
@@ -246,6 +257,29 @@ def test_a_trace_gives_busy_time_by_phase(cpu_kineto):
     assert update["busy_during_ms"] / update["traced_ms"] == pytest.approx(expected, abs=0.15)
     assert utils(summary)["env_step"] < 3 < utils(summary)["update"]
     assert summary["avg_gpu_util_pct"] is None
+
+
+@real_clock
+def test_a_slow_start_of_a_trace_is_booked_as_the_profilers_own(cpu_kineto, monkeypatch):
+    start = kineto.start_profile
+    monkeypatch.setattr(kineto, "start_profile", lambda *arguments: time.sleep(0.2) or start(*arguments))
+    summary, _ = traced_loop()
+    spent = {name: stats["total_time_ms"] for name, stats in summary["phase_stats"].items()}
+    assert spent["other"] < 600 < spent["gpu_trace"]
+    assert summary["profiler_overhead_pct"] >= summary["phase_stats"]["gpu_trace"]["time_fraction_pct"]
+    assert "gpu_trace" not in summary["gpu_trace"]["phases"]
+
+
+def test_a_trace_leaves_out_the_first_update(cpu_kineto, monkeypatch):
+    model, began = small_ppo("CartPole-v1"), []
+    monkeypatch.setattr(kineto.Tracer, "_begin", lambda self: began.append(model._n_updates))
+    model.learn(192, callback=ProfilerCallback(trackers=[], verbose=0, device="cuda:0", gpu_trace=True))
+    assert began[0] == 1
+
+
+def test_a_trace_does_not_start_cuda(cpu_kineto, monkeypatch):
+    monkeypatch.setattr(kineto, "started_cuda", lambda: None)
+    assert any("gpu_trace took no trace" in note for note in traced_loop(5)[0]["notes"])
 
 
 @real_clock

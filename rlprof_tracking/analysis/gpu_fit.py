@@ -25,7 +25,8 @@ MAX_ERROR_PCT = 15.0
 LOOKBACK_S = 2.0
 
 # NVML averages over a period of 1/6 s to 1 s that it does not disclose. A reading may be fresh, or held since the
-# last period ended. Each model is (period in s, the ages that a reading may have, in periods).
+# last period ended. (An H200 averages 0.1 s out of every 0.2 s, which the held models cover.)
+# Each model is (period in s, the ages that a reading may have, in periods).
 _PERIODS_S = (1 / 6, 0.2, 0.25, 1 / 3, 0.4, 0.5, 0.6, 0.72, 0.85, 1.0)
 _MODELS = [(period, ages) for period in _PERIODS_S for ages in ((0.0,), (0.1, 0.3, 0.5, 0.7, 0.9))]
 # Phases whose mix varies by less than about this much are pulled to the mean, and the pull counts as error. A longer
@@ -145,15 +146,33 @@ def with_joint(
     return PhaseUtil(utils, errors, min(100.0, max(0.0, busy / rest)), error / rest)
 
 
-def _solve(sums: Mapping[str, float], names: list[str], prior: float) -> dict[str, tuple[float, float]]:
-    from scipy.optimize import lsq_linear
+def solve_in_percent(matrix: Floats, target: Floats) -> Floats:
+    """The least-squares solution within 0 to 100, given its normal equations, by the active-set method.
 
+    SciPy has this, but importing it takes most of a second, for which training would stall in its first window.
+    """
+    solution, held = np.full(len(target), 50.0), np.zeros(len(target), bool)
+    for _ in range(10 * len(target)):
+        step = np.zeros(len(target))
+        step[~held] = np.linalg.solve(matrix[np.ix_(~held, ~held)], (target - matrix @ solution)[~held])
+        room = np.where(held, np.inf, np.where(step > 0, 100 - solution, solution) / (np.abs(step) + 1e-30))
+        solution += min(room.min(), 1.0) * step
+        if room.min() < 1:
+            held[room.argmin()] = True
+            continue
+        inward = held * np.sign(50 - solution) * (target - matrix @ solution) / np.diag(matrix)
+        if inward.max() < 1e-6:
+            break
+        held[inward.argmax()] = False
+    return solution.clip(0, 100)
+
+
+def _solve(sums: Mapping[str, float], names: list[str], prior: float) -> dict[str, tuple[float, float]]:
     gram = np.array([[sums.get(_pair(name, other), 0.0) for other in names] for name in names])
     xy = np.array([sums.get(f"xy/{name}", 0.0) for name in names])
     readings = gram.sum(axis=1)  # shares add up to 1, so this is how many readings' worth each phase has
     pull = _SHRINK * readings + 1e-6
-    root = np.linalg.cholesky(gram + np.diag(pull))
-    utils = lsq_linear(root.T, np.linalg.solve(root, xy + pull * prior), bounds=(0, 100), method="bvls").x
+    utils = solve_in_percent(gram + np.diag(pull), xy + pull * prior)
 
     inverse = np.linalg.inv(gram + np.diag(pull))
     resolution = inverse @ gram

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from rlprof_tracking.analysis.gpu_fit import PhaseUtil, fit_phases, with_joint
+from rlprof_tracking.analysis.gpu_fit import MAX_ERROR_PCT, PhaseUtil, fit_phases, with_joint
 from rlprof_tracking.analysis.phases import percent
 from rlprof_tracking.records.window import Window
 
@@ -21,10 +21,17 @@ def gpu_phase_util(window: Window, avg_util_pct: float | None) -> PhaseUtil:
         fit = fit_phases(window.gpu_fit, window.phase_ns, avg_util_pct)
         found = {name: (util, fit.error_pct[name]) for name, util in fit.util_pct.items()}
     for name in _traced_phases(window):
-        traced = percent(window.gpu_trace.get(f"during/{name}", 0), window.gpu_trace[f"wall/{name}"])
-        # Tracing slows the host and not the kernels, so the same GPU time fills more of an untraced call.
-        util = min(100.0, traced * _stretch(window, name))
-        found[name] = (util, util - traced + 1.0)
+        traced, launched = (
+            percent(window.gpu_trace.get(f"{kind}/{name}", 0), window.gpu_trace[f"wall/{name}"])
+            for kind in ("during", "launched")
+        )
+        # Tracing slows the host and not the kernels, so the phase's own GPU time fills more of an untraced call.
+        # How much of other phases' work would still run during it is not known.
+        stretch = _stretch(window, name)
+        util = min(100.0, traced + min(traced, launched) * (stretch - 1))
+        most = min(100.0, traced * stretch)
+        if most - util <= MAX_ERROR_PCT:
+            found[name] = (util, most - traced + 1.0)
     if avg_util_pct is None:
         return PhaseUtil(
             {name: item[0] for name, item in found.items()}, {name: item[1] for name, item in found.items()}

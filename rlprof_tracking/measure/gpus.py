@@ -19,6 +19,7 @@ if TYPE_CHECKING:
 AddReadings = Callable[[Sequence[str], Floats, Floats, Floats, Floats], Mapping[str, float]]
 
 _MAX_COVERED_NS = 1_000_000_000  # a reading says nothing about the time before NVML's longest period
+_MEMORY_CHECK_NS = 1_000_000_000  # asking NVML and torch about memory costs several times a utilisation reading
 _SHARING_CHECK_NS = 60_000_000_000  # listing processes takes milliseconds, under a driver lock
 _GRID_S = 0.005
 _HISTORY_S = 3.0
@@ -37,15 +38,15 @@ class Gpus:
     ) -> None:
         self.gpus: list[Gpu] = []
         self._discover, self._faults, self._add_readings = discover, faults, add_readings
-        self._origin_ns = self._polled_ns = self._sharing_due_ns = now_ns
+        self._origin_ns = self._polled_ns = self._memory_due_ns = self._sharing_due_ns = now_ns
         self._energy_mj: dict[str, int | None] = {}
         self._readings: list[tuple[float, float]] = []
         self._phases: list[str] = []
         self._history = (np.zeros(0), np.zeros((0, 0)))
         self._open([with_ordinal(device) for device in devices])
-        self.discover()
+        self._find_more()
 
-    def discover(self) -> None:
+    def _find_more(self) -> None:
         if self._discover:
             self._open(devices_in_use())
 
@@ -64,6 +65,8 @@ class Gpus:
             self._faults.note(f"the utilisation of {gpu.device} is unknown: {gpu.problem}")
 
     def poll(self, tally: Tally, now_ns: int) -> None:
+        if not self.gpus or now_ns >= self._memory_due_ns:
+            self._check_memory(tally, now_ns)
         covered = min(now_ns - self._polled_ns, _MAX_COVERED_NS)
         self._polled_ns = now_ns
         utils = []
@@ -77,11 +80,16 @@ class Gpus:
                 utils.append(util)
         if utils:
             self._readings.append(((now_ns - self._origin_ns) / 1e9, sum(utils) / len(utils)))
+
+    def _check_memory(self, tally: Tally, now_ns: int) -> None:
+        self._memory_due_ns = now_ns + _MEMORY_CHECK_NS
+        self._find_more()
         memory = [used for used in (gpu.memory_bytes() for gpu in self.gpus) if used is not None]
         if memory:
             tally.peak("gpu_memory_bytes", max(memory))
 
     def close_window(self, tally: Tally, now_ns: int) -> None:
+        self._check_memory(tally, now_ns)
         check_sharing = bool(self.gpus) and now_ns >= self._sharing_due_ns
         if check_sharing:
             self._sharing_due_ns = now_ns + _SHARING_CHECK_NS

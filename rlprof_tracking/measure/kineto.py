@@ -10,10 +10,12 @@ from typing import Any
 
 import numpy as np
 
+from rlprof_tracking.measure.devices import started_cuda
 from rlprof_tracking.measure.ledger import Ints, Sums
 from rlprof_tracking.measure.places import Span
 from rlprof_tracking.measure.recorder import Recorder
 from rlprof_tracking.measure.tally import Tally
+from rlprof_tracking.measure.timers import make_phase
 from rlprof_tracking.records.faults import Faults
 
 #: `analysis.gpu_busy.busy_by_phase`
@@ -26,6 +28,8 @@ MIN_STRETCH_S = 0.5
 _MAX_STRETCH_NS = 10_000_000_000
 _CLOCK_SLACK_NS = 1_000_000
 _GPU_WORK = ("kernel", "gpu_memcpy", "gpu_memset")
+#: Starting and reading a trace take long enough that in `other` they would pass for the user's own cost.
+_OWN_WORK = Span("gpu_trace")
 
 
 @dataclass(frozen=True)
@@ -78,6 +82,8 @@ class Tracer:
         self._boundary: Span | None = None
         self._start_ns = self._offset_ns = 0
         self._yields = False
+        self._skips_update: bool | None = None
+        self._own_phase = make_phase(recorder, _OWN_WORK)
         self._ended: deque[Stretch | None] = deque()  # None for one that was discarded
         self._costs_ns: deque[int] = deque()
         self._batches: list[Sums] = []
@@ -87,20 +93,26 @@ class Tracer:
         return len(self._waits) < len(WAITS_S)
 
     def chore(self, entering: Span) -> bool:
+        if entering is _OWN_WORK:
+            return True
         now = self._clock.now_ns()
         if self._profile is not None:
             elapsed = now - self._start_ns
             if elapsed > _MAX_STRETCH_NS or (entering is self._boundary and elapsed >= MIN_STRETCH_S * 1e9):
                 self.end()
             return self._profile is not None
-        if not self._waits or self._kept >= STRETCHES or "torch" not in sys.modules or not self._devices():
+        if self._skips_update is None:  # the first one loads its kernels, and is unlike the rest
+            self._skips_update = not self._recorder.has_updated
+        if not self._waits or self._kept >= STRETCHES or started_cuda() is None or not self._devices():
             return False
         if self._due_ns is None:
             self._due_ns = now + int(self._waits[0] * 1e9)
         if now < self._due_ns:
             return False
         begins_update = entering.updates and self._recorder.node.place.phase != "update"
-        if begins_update or now > self._due_ns + _MAX_STRETCH_NS:
+        if begins_update and self._skips_update:
+            self._skips_update = False
+        elif begins_update or now > self._due_ns + _MAX_STRETCH_NS:
             self._waits.popleft()
             self._due_ns, self._boundary = None, entering
             with self._faults.guard("start a GPU trace", ours=False):
@@ -116,7 +128,8 @@ class Tracer:
             return
         if not self._yields:
             self._yields = self._recorder.always.function(torch.autograd.profiler.profile._prepare_trace, self._yield)
-        self._profile = start_profile(torch, self._devices())
+        with self._own_phase:
+            self._profile = start_profile(torch, self._devices())
         self._start_ns = self._clock.now_ns()
         self._offset_ns = self._clock.unix_ns() - self._start_ns
 
@@ -132,7 +145,7 @@ class Tracer:
             return
         end_ns, devices = self._clock.now_ns(), self._devices()
         stretch = None
-        with self._faults.guard("read a GPU trace", ours=False):
+        with self._faults.guard("read a GPU trace", ours=False), self._own_phase:
             if abs(self._clock.unix_ns() - end_ns - self._offset_ns) > _CLOCK_SLACK_NS:
                 fault = "the wall clock stepped"
             events = stop_profile(sys.modules["torch"], self._profile, devices)
@@ -154,6 +167,7 @@ class Tracer:
     def add_phases(self, tally: Tally, sums: Sums) -> None:
         self._batches.append(sums)
         while self._costs_ns:
+            tally.overhead_ns += self._costs_ns[0]
             tally.gpu_trace["cost_ns"] += self._costs_ns.popleft()
         while self._ended:
             stretch = self._ended[0]
@@ -194,8 +208,11 @@ def _users_profiler_exists(torch: Any) -> bool:
 def start_profile(torch: Any, devices: list[int]) -> Any:
     for device in devices:
         torch.cuda.synchronize(device)
-    # Unlike the one in torch.autograd, this profiler guards against CUPTI's crashes with CUDA graphs.
-    return torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]).__enter__()
+    # Only torch.profiler guards against CUPTI's crashes with the compiler's CUDA graphs. To find out whether there are
+    # any, it imports the compiler, which takes seconds.
+    if (compiler := sys.modules.get("torch._inductor.config")) and compiler.triton.cudagraphs:
+        return torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]).__enter__()
+    return torch.autograd.profiler.profile(use_device="cuda", use_cpu=False, use_kineto=True).__enter__()
 
 
 def stop_profile(torch: Any, profile: Any, devices: list[int]) -> list[Any]:
@@ -203,5 +220,6 @@ def stop_profile(torch: Any, profile: Any, devices: list[int]) -> list[Any]:
         for device in devices:
             torch.cuda.synchronize(device)
     finally:
-        profile.__exit__(None, None, None)
-    return list(profile.profiler.kineto_results.events())
+        with torch.cuda.device(devices[0]):  # it synchronises the current device, which must not gain a context
+            profile.__exit__(None, None, None)
+    return list(getattr(profile, "profiler", profile).kineto_results.events())

@@ -138,7 +138,6 @@ class Meter:
 
     def poll_gpus(self) -> None:
         with self._lock:
-            self.gpus.discover()
             self.gpus.poll(self._tally, self.recorder.clock.now_ns())
 
     def add_overhead(self, cpu_ns: int) -> None:
@@ -232,7 +231,7 @@ class Meter:
             if self._tracer is not None:
                 self._tracer.end()
                 if not self._tracer.has_begun:
-                    self._faults.note("gpu_trace took no trace: it needs torch on a CUDA device, and a second update")
+                    self._faults.note("gpu_trace took no trace: it needs torch on a CUDA device, and a few updates")
             for pool in self._pools if reach_workers else ():
                 pool.fetch(last=True)
             self.close_window()

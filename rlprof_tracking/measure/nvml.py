@@ -59,9 +59,9 @@ class Gpu:
             raise _Unknown("under WSL, NVML's figure is missing or stuck at 0")
         pynvml.nvmlDeviceGetUtilizationRates(self._handle)
 
-    def _ask(self, query: Callable[[Any], Any]) -> Any:
+    def _ask(self, query: Callable[..., Any], *arguments: object) -> Any:
         try:
-            return None if self._handle is None else query(self._handle)
+            return None if self._handle is None else query(self._handle, *arguments)
         except pynvml.NVMLError:
             return None
 
@@ -75,7 +75,9 @@ class Gpu:
             return None
 
     def memory_bytes(self) -> int | None:
-        info = self._ask(pynvml.nvmlDeviceGetMemoryInfo)
+        """As nvidia-smi shows it. The first version of the query also counts what the driver reserves."""
+        info = self._ask(pynvml.nvmlDeviceGetMemoryInfo, pynvml.nvmlMemory_v2)
+        info = self._ask(pynvml.nvmlDeviceGetMemoryInfo) if info is None else info
         return None if info is None else int(info.used)
 
     def energy_mj(self) -> int | None:

@@ -10,7 +10,7 @@ RUN_PREFIX = "rlprof/run/"
 #: Phases that the package names itself.
 PHASES = (
     "env_step", "env_reset", "inference", "buffer_add", "buffer_sample", "data_wait", "update",
-    "eval", "checkpoint", "logging", "callbacks", "warmup", "other",
+    "eval", "checkpoint", "logging", "callbacks", "warmup", "gpu_trace", "other",
 )  # fmt: skip
 
 #: Figures of one window, without `PREFIX`.

@@ -35,7 +35,7 @@ def gpu_underused(run: Steady) -> Iterator[Finding]:
     if util < 20:
         fix += ' With a small network, also try device="cpu": it is often as fast, and frees the GPU.'
     advice = (
-        f"The GPU works {util:.0f} % of the time, so a bigger one will not help. "
+        f"After warm-up the GPU works {util:.0f} % of the time, so a bigger one will not help. "
         f"What holds it back is {phase}, at {share:.0f} % of the run. {fix}"
     )
     yield Finding("gpu_underused", phase, {"avg_gpu_util_pct": util, "time_fraction_pct": share}, advice, None)
