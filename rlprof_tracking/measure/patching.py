@@ -13,65 +13,14 @@ While a patch is off, the function is exactly as it was. While it is on, cloudpi
 
 from __future__ import annotations
 
-import functools
 import inspect
 import os
 import threading
-from collections.abc import Callable, Iterable
-from types import CodeType, FunctionType, MethodType
+from collections.abc import Iterable
+from types import FunctionType, MethodType
 from typing import Any
 
-#: Called as `around(original, args, kwargs)` in place of the function.
-Around = Callable[[Callable[..., Any], tuple[Any, ...], dict[str, Any]], Any]
-
-_STUB = """
-def enclose({cells}):
-    def stub(*args, **kwargs):
-        {declare}
-        shortcut = "<shortcut>"
-        original = "<original>"
-        if args and args[0] is shortcut.target:
-            around = shortcut.around
-            return around(original, args, kwargs)
-        find = "<find>"
-        identify = "<id>"
-        thread = "<thread>"
-        around = (find(identify(args[0])) if args else None) or find(thread())
-        if around is None:
-            return original(*args, **kwargs)
-        return around(original, args, kwargs)
-    return stub
-"""
-
-
-@functools.cache
-def _stub_code(n_cells: int) -> CodeType:
-    # A function only accepts code with as many free variables as it has cells.
-    cells = ", ".join(f"cell{index}" for index in range(n_cells))
-    source = _STUB.format(cells=cells, declare=f"nonlocal {cells}" if cells else "")
-    scope: dict[str, Any] = {}
-    exec(compile(source, "<rlprof_tracking>", "exec"), scope)
-    code: CodeType = scope["enclose"](*[None] * n_cells).__code__
-    return code
-
-
-class _Table(dict[int, Around]):
-    def __reduce__(self) -> tuple[Any, ...]:
-        return dict, ()
-
-
-class _Shortcut:
-    """One entry of the table, which the stub reaches without a look-up. Most patched functions have just one."""
-
-    __slots__ = ("around", "target")
-
-    def __init__(self) -> None:
-        self.target: object = NotImplemented
-        self.around: Around | None = None
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        # A code object's constants must be hashable. Of the builtins that are, exceptions can take an attribute.
-        return Exception, (), {"target": NotImplemented}
+from rlprof_tracking.measure.stubs import Around, Shortcut, Table, make_stub
 
 
 class _Patch:
@@ -81,7 +30,7 @@ class _Patch:
         self.function = function
         self.tables: dict[PatchSet, dict[int, Around]] = {}
         self._code = function.__code__
-        self._table, self._shortcut = _Table(), _Shortcut()
+        self._table, self._shortcut = Table(), Shortcut()
         original = FunctionType(
             self._code, function.__globals__, function.__name__, function.__defaults__, function.__closure__
         )
@@ -89,20 +38,12 @@ class _Patch:
         original.__qualname__ = function.__qualname__
         original.__annotations__ = function.__annotations__
         self._original = original
-        values = {
-            "<find>": self._table.get,
-            "<id>": id,
-            "<thread>": threading.get_ident,
-            "<original>": original,
-            "<shortcut>": self._shortcut,
-        }
-        stub = _stub_code(len(self._code.co_freevars))
-        constants = tuple(values.get(constant, constant) for constant in stub.co_consts)
-        self._stub = stub.replace(co_consts=constants, co_name=self._code.co_name)
+        self._stub = make_stub(original, self._table, self._shortcut)
 
     def refresh(self) -> None:
         """Make the function do what the patch sets that are on ask for."""
-        self._shortcut.target = NotImplemented
+        # The garbage collector cannot see into a code object, so nothing stale may be left in the stub's constants.
+        self._shortcut.clear()
         self._table.clear()
         for owner, table in self.tables.items():
             if owner.on:
@@ -112,8 +53,7 @@ class _Patch:
         key = next(iter(self._table), 0)
         for owner in self.tables:
             if key in owner.targets:
-                self._shortcut.around = self._table[key]
-                self._shortcut.target = owner.targets[key]
+                self._shortcut.point(owner.targets[key], self._table[key])
         function = self.function
         if self._table and function.__code__ is self._code:
             vars(function).setdefault("__wrapped__", self._original)  # keeps `inspect.signature` right
@@ -122,10 +62,6 @@ class _Patch:
             function.__code__ = self._code
             if vars(function).get("__wrapped__") is self._original:
                 del vars(function)["__wrapped__"]
-
-    def release(self) -> None:
-        """The garbage collector cannot see into a code object, so nothing may be left in the stub's constants."""
-        self._shortcut.around = None
 
 
 def _nest(outer: Around, inner: Around) -> Around:
@@ -200,7 +136,6 @@ class PatchSet:
                 patch.tables.pop(self, None)
                 patch.refresh()
                 if not patch.tables:
-                    patch.release()
                     _patches.pop(patch.function, None)
             for cls, name, before in self._adapters:
                 if before is None:

@@ -9,15 +9,16 @@ from __future__ import annotations
 
 import functools
 import math
+import sys
 from collections.abc import Callable
 from contextlib import AbstractContextManager
 from threading import get_ident
 from typing import Any, TypeVar, cast
 
 from rlprof_tracking.measure.clock import Clock
-from rlprof_tracking.measure.patching import Around
 from rlprof_tracking.measure.places import ENV_PHASES, Span
 from rlprof_tracking.measure.recorder import Node, Recorder
+from rlprof_tracking.measure.stubs import Around
 
 F = TypeVar("F", bound=Callable[..., Any])
 OnError = Callable[[BaseException], None]
@@ -30,7 +31,7 @@ def timer(recorder: Recorder, span: Span, on_error: OnError | None = None, exclu
         on_error: Hears of an exception that leaves every span.
         exclusive: No other thread makes this call, so there is no need to check.
     """
-    state = _Timer(recorder, span, on_error, exclusive)
+    state = Timer(recorder, span, on_error, exclusive)
     # A change of layer is no change of phase, so it needs no CPU reading.
     return state.time_layer if span.sampled and span.layer else state.time_phase
 
@@ -41,41 +42,55 @@ def time_method(recorder: Recorder, target: object, name: str, span: Span, exclu
     return patches.method(target, name, timer(recorder, span, exclusive=exclusive))
 
 
-class _Timer:
+class Timer:
+    """The attributes without an underscore are also read by the stub: see `stubs`."""
+
     __slots__ = (
-        "_clock",
-        "_code",
         "_counts",
-        "_exclusive",
         "_home",
-        "_log",
-        "_node",
         "_on_error",
-        "_recorder",
         "_span",
+        "clock",
+        "code",
+        "exclusive",
+        "leads_from",
+        "log",
+        "node",
+        "recorder",
+        "runs_in_stub",
+        "thread",
     )
 
     def __init__(self, recorder: Recorder, span: Span, on_error: OnError | None, exclusive: bool) -> None:
-        self._recorder, self._span, self._on_error, self._exclusive = recorder, span, on_error, exclusive
-        self._clock, self._log, self._counts = recorder.clock.now, recorder.log, float(not span.sampled)
+        self.recorder, self._span, self._on_error, self.exclusive = recorder, span, on_error, exclusive
+        self.clock, self.log, self._counts = recorder.clock.now, recorder.log, float(not span.sampled)
         self._home: Node | None = None
+        self.leads_from: Node | None = None  #: the home, unless the time stays there
+        self.runs_in_stub, self.thread = not span.sampled, get_ident
 
     def _aim(self, here: Node) -> None:
-        self._node, self._code = self._recorder.edge(here, self._span)
-        self._home = here
+        self.node, self.code = self.recorder.edge(here, self._span)
+        self._home, self.leads_from = here, None if self.node is here else here
+
+    def fail(self, here: Node) -> None:
+        """For the handler of an exception that the timed call raised."""
+        self.recorder.envs_unsafe |= self._span.phase in ENV_PHASES
+        error = sys.exc_info()[1]
+        if error is not None and self._on_error is not None and here is self.recorder.root:
+            self._on_error(error)
 
     def time_layer(self, original: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        recorder = self._recorder
-        if not self._exclusive and get_ident() != recorder.thread:
+        recorder = self.recorder
+        if not self.exclusive and get_ident() != recorder.thread:
             return original(*args, **kwargs)
         here = recorder.node
         if here is not self._home:
             self._aim(here)
-        if self._node is here:
+        if self.node is here:
             return original(*args, **kwargs)
-        log, clock = self._log, self._clock
-        recorder.node = self._node
-        log.append(self._code)
+        log, clock = self.log, self.clock
+        recorder.node = self.node
+        log.append(self.code)
         log.append(clock())
         try:
             return original(*args, **kwargs)
@@ -86,29 +101,27 @@ class _Timer:
             recorder.node = here
 
     def time_phase(self, original: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        recorder = self._recorder
-        if not self._exclusive and get_ident() != recorder.thread:
+        recorder = self.recorder
+        if not self.exclusive and get_ident() != recorder.thread:
             recorder.envs_unsafe |= self._span.phase in ENV_PHASES
             return original(*args, **kwargs)
         here = recorder.node
         if here is not self._home:
             self._aim(here)
-        if self._node is here:
+        if self.node is here:
             return original(*args, **kwargs)
-        log, clock = self._log, self._clock
+        log, clock = self.log, self.clock
         now = clock()
         recorder.countdown -= self._counts
         if now > recorder.due or recorder.countdown < 0.0:
             now = recorder.pause(now, self._span)
-        recorder.node = self._node
-        log.append(self._code)
+        recorder.node = self.node
+        log.append(self.code)
         log.append(now)
         try:
             return original(*args, **kwargs)
-        except BaseException as error:
-            recorder.envs_unsafe |= self._span.phase in ENV_PHASES
-            if self._on_error is not None and here is recorder.root:
-                self._on_error(error)
+        except BaseException:
+            self.fail(here)
             raise
         finally:
             now = clock()

@@ -1,15 +1,21 @@
 import copy
+import functools
 import gc
 import inspect
 import pickle
 import sqlite3
 import sys
+from concurrent.futures import ThreadPoolExecutor
 
 import cloudpickle
 import pytest
 
 from rlprof_tracking import Profiler
+from rlprof_tracking.measure.clock import Clock
 from rlprof_tracking.measure.patching import PatchSet
+from rlprof_tracking.measure.places import Span
+from rlprof_tracking.measure.recorder import OWN, Recorder
+from rlprof_tracking.measure.timers import time_method, timer
 from tests.planted import PlantedEnv, Thin
 
 
@@ -98,3 +104,72 @@ def test_watching_an_env_leaves_its_attributes_in_their_fast_form():
             item for item in gc.get_referents(layer) if isinstance(item, dict) and {"env", "timer"} & item.keys()
         ]
     assert vars(env) in gc.get_referents(env), "this is what the slow form looks like"
+
+
+class Signatures:
+    def plain(self, shortcut, log=2):
+        return shortcut, log
+
+    def every_kind(self, a, /, b=2, *rest, c, d=4, **more):
+        return a, b, rest, c, d, more
+
+    def keywords(self, *, seed=None):
+        return seed
+
+    def starred(*args, **kwargs):
+        return args[1:], kwargs
+
+    def mangled(self, __hidden, größe=1):
+        return __hidden, größe
+
+
+@pytest.mark.parametrize(
+    ("name", "args", "kwargs"),
+    [
+        ("plain", (), {"shortcut": 1}),
+        ("every_kind", (1,), {"c": 3, "a": 5}),
+        ("every_kind", (1, 7, 8, 9), {"c": 3, "d": 6}),
+        ("keywords", (), {"seed": 3}),
+        ("starred", (1, 2), {"self": 3}),
+        ("mangled", (1,), {"größe": 2}),
+    ],
+)
+def test_arguments_arrive_as_they_would_without_a_patch(name, args, kwargs):
+    timed, tagged_one, plain, recorder = Signatures(), Signatures(), Signatures(), Recorder(Clock(), reads_cpu=False)
+    expected = getattr(plain, name)(*args, **kwargs)
+    time_method(recorder, timed, name, Span("work"))
+    recorder.always.method(tagged_one, name, tagged("seen"))
+    recorder.start()
+    try:
+        assert [getattr(item, name)(*args, **kwargs) for item in (timed, timed, timed, plain)] == [expected] * 4
+        assert getattr(tagged_one, name)(*args, **kwargs) == ("seen", expected)
+    finally:
+        recorder.stop()
+
+
+@pytest.mark.parametrize("in_stub", [True, False])
+def test_a_timer_logs_the_same_from_the_stub_as_from_its_own_frame(in_stub):
+    class Env:
+        def step(self, fails):
+            depths.append(len(inspect.stack(0)))
+            if fails:
+                raise KeyError("theirs")
+
+    env, recorder, depths, errors = Env(), Recorder(Clock(), reads_cpu=False), [], []
+    around = timer(recorder, Span("env_step"), errors.append)
+    recorder.always.method(env, "step", around if in_stub else functools.partial(around))
+    recorder.start()
+    try:
+        env.step(False)
+        env.step(False)
+        with ThreadPoolExecutor(1) as pool:
+            pool.submit(env.step, False).result()
+        recorder.envs_unsafe = False
+        with pytest.raises(KeyError) as raised:
+            env.step(True)
+    finally:
+        recorder.stop()
+    phases = [recorder.events[int(OWN - code)].place.phase for code in recorder.take()[::2] if code < OWN]
+    assert phases == ["other", *["env_step", "other"] * 3]
+    assert (errors, recorder.envs_unsafe, recorder.node) == ([raised.value], True, recorder.root)
+    assert depths[0] - depths[1] == in_stub

@@ -1,0 +1,140 @@
+"""The code that stands in a patched function. It has the function's own signature, since `*args` is slow."""
+
+from __future__ import annotations
+
+import functools
+import inspect
+import threading
+from collections.abc import Callable
+from types import CodeType, FunctionType
+from typing import Any
+
+#: Called as `around(original, args, kwargs)` in place of the function. Defaults are filled in, and every argument
+#: that may be positional is.
+Around = Callable[[Callable[..., Any], tuple[Any, ...], dict[str, Any]], Any]
+
+# The stub runs with the patched function's globals, so it uses none: the texts in <> are replaced by objects.
+# `$` keeps its names apart from the parameters'. The innermost block is the common case of `Timer.time_phase`,
+# which costs a third less here than in a frame of its own.
+_SOURCE = """
+def enclose({cells}):
+    def stub({parameters}):
+        {declare}
+        $shortcut = "<shortcut>"
+        $original = "<original>"
+        if {first} is $shortcut.target:
+            $timer = $shortcut.timer
+            if $timer is not None:
+                $recorder = $timer.recorder
+                $here = $recorder.node
+                if $here is $timer.leads_from and ($timer.exclusive or $timer.thread() == $recorder.thread):
+                    $clock = $timer.clock
+                    $now = $clock()
+                    if $now <= $recorder.due and $recorder.countdown >= 1.0:
+                        $recorder.countdown -= 1.0
+                        $recorder.node = $timer.node
+                        $log = $timer.log
+                        $log.append($timer.code)
+                        $log.append($now)
+                        try:
+                            return $original({arguments})
+                        except:
+                            $timer.fail($here)
+                            raise
+                        finally:
+                            $now = $clock()
+                            if $now > $recorder.due:
+                                $now = $recorder.pause($now, None)
+                            $log.append($here.code)
+                            $log.append($now)
+                            $recorder.node = $here
+            $around = $shortcut.around
+        else:
+            $around = "<find>"
+            $identify = "<id>"
+            $thread = "<thread>"
+            $around = $around($identify({first})) or $around($thread())
+        if $around is None:
+            return $original({arguments})
+        return $around($original, ({args}), {{{kwargs}}})
+    return stub
+""".replace("$", "_rlprof_")
+
+
+class Table(dict[int, Around]):
+    """By the id of the first argument, or else by thread."""
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return dict, ()
+
+
+class Shortcut:
+    """One entry of the table, which the stub reaches without a look-up. Most patched functions have just one."""
+
+    __slots__ = ("around", "target", "timer")
+
+    def __init__(self) -> None:
+        self.clear()
+
+    def clear(self) -> None:
+        self.target: object = NotImplemented
+        self.around: Around | None = None
+        self.timer: object = None
+
+    def point(self, target: object, around: Around) -> None:
+        owner = getattr(around, "__self__", None)
+        self.around, self.timer = around, owner if getattr(owner, "runs_in_stub", False) else None
+        self.target = target
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        # A code object's constants must be hashable. Of the builtins that are, exceptions can take an attribute.
+        return Exception, (), {"target": NotImplemented}
+
+
+def make_stub(original: FunctionType, table: Table, shortcut: Shortcut) -> CodeType:
+    code = original.__code__
+    stub = _compiled(code.co_posonlyargcount, len(code.co_freevars), *_parameters(code))
+    values = {
+        "<find>": table.get,
+        "<id>": id,
+        "<thread>": threading.get_ident,
+        "<original>": original,
+        "<shortcut>": shortcut,
+    }
+    return stub.replace(co_consts=tuple(values.get(item, item) for item in stub.co_consts), co_name=code.co_name)
+
+
+def _parameters(code: CodeType) -> tuple[tuple[str, ...], tuple[str, ...], str | None, str | None]:
+    """The names of the positional and the keyword-only parameters, of `*args` and of `**kwargs`."""
+    names, rest, more = inspect.getargs(code)
+    return tuple(names[: code.co_argcount]), tuple(names[code.co_argcount :]), rest, more
+
+
+@functools.cache
+def _compiled(
+    n_positional_only: int,
+    n_cells: int,
+    positional: tuple[str, ...],
+    keywords: tuple[str, ...],
+    rest: str | None,
+    more: str | None,
+) -> CodeType:
+    # A function only accepts code with as many free variables as it has cells.
+    cells = ", ".join(f"_rlprof_cell{index}" for index in range(n_cells))
+    starred, double = [f"*{rest}"] * bool(rest), [f"**{more}"] * bool(more)
+    parameters = [*positional, *(starred or ["*"] * bool(keywords)), *keywords, *double]
+    if n_positional_only:
+        parameters.insert(n_positional_only, "/")
+    source = _SOURCE.format(
+        cells=cells,
+        declare=f"nonlocal {cells}" if cells else "",
+        parameters=", ".join(parameters),
+        first=positional[0] if positional else f"({rest}[0] if {rest} else None)" if rest else "_rlprof_original",
+        arguments=", ".join([*positional, *starred, *(f"{name}={name}" for name in keywords), *double]),
+        args="".join(f"{item}, " for item in (*positional, *starred)),
+        kwargs=", ".join([*(f"{name!r}: {name}" for name in keywords), *double]),
+    )
+    scope: dict[str, Any] = {}
+    exec(compile(source, "<rlprof_tracking>", "exec"), scope)
+    code: CodeType = scope["enclose"](*[None] * n_cells).__code__
+    return code
