@@ -56,14 +56,12 @@ class Attachment:
         self._options, self._faults, self.loop = options, faults, loop
         self._clock = recorder.clock
         self.rank, self._world_size = find_rank()
-        self._local_ranks = loop.local_ranks or int(
-            os.environ.get("LOCAL_WORLD_SIZE", 1) if self._world_size > 1 else 1
-        )
+        local_ranks = loop.local_ranks or int(os.environ.get("LOCAL_WORLD_SIZE", 1) if self._world_size > 1 else 1)
         devices = loop.devices if options.devices is None else options.devices
         # A job's other ranks may hold a little memory on this rank's neighbours.
         discover = options.devices is None and (devices is None or (bool(devices) and self._world_size == 1))
         gpus = Gpus(devices or (), discover, faults, ReadingSums().add, self._clock.now_ns())
-        self.meter = Meter(recorder, faults, gpus, host.usable_cores(self._local_ranks), options.interval_s)
+        self.meter = Meter(recorder, faults, gpus, host.usable_cores(local_ranks), options.interval_s)
         if options.gpu_trace:
             self.meter.trace_gpu(busy_by_phase)
         self.publisher: Publisher | None = None
@@ -140,7 +138,7 @@ class Attachment:
         meta.device = ",".join(gpu["device"] for gpu in own) or "cpu"
         meta.framework, meta.cores, meta.world_size = self.loop.framework, self.meter.cores, self._world_size
         meta.env = self.meter.describe_env() or meta.env
-        counted = self.publisher is not None and self.publisher.run.history.totals()[0].env_steps
+        counted = self.publisher is not None and self.publisher.has_steps
         meta.counts_steps = bool(meta.env or self.meter.counters.env_steps or counted)
         meta.versions, meta.slurm = host.versions(), host.slurm()
         meta.settings = {**host.torch_settings(), **self.loop.settings}
@@ -179,9 +177,9 @@ class Attachment:
 
     def end(self, status: str) -> None:
         """Undo every patch and complete the run. Safe to call again, and from any thread."""
-        on_training_thread = threading.get_ident() == self.meter.recorder.thread
+        on_training_thread = self.meter.recorder.on_thread()
         # The monitor must not wait here: whoever is ending the run is about to wait for the monitor.
-        if not self._ending.acquire(blocking=threading.current_thread().name != "rlprof-monitor"):
+        if not self._ending.acquire(blocking=not self._monitor.is_current):
             return
         try:
             if not self.active:

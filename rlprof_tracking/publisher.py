@@ -23,6 +23,7 @@ from rlprof_tracking.records.timeline import Timeline
 from rlprof_tracking.records.window import Window
 from rlprof_tracking.run import Run, load_run
 from rlprof_tracking.trackers.base import Tracker, name_of
+from rlprof_tracking.trackers.choose import BY_NAME
 from rlprof_tracking.trackers.sender import Sender
 
 _WRITE = "write to the run folder"
@@ -63,6 +64,7 @@ class Publisher:
         totals = self.run.history.totals()
         self._steps = {window.rank: window.step for window in totals}
         self._unix_ms = totals[0].unix_ms
+        self.has_steps = bool(totals[0].env_steps)
         self._save_meta()
 
     def _open_folder(self, known_size: int) -> None:
@@ -110,6 +112,7 @@ class Publisher:
         with self._lock:
             meta = self.run.meta
             if window.rank == 0:
+                self.has_steps |= bool(window.env_steps)
                 self._describe(meta)
             # Without steps to go by, a chart's axis counts windows.
             advance = window.env_steps if meta.counts_steps else int(not window.rank and not window.partial)
@@ -194,7 +197,7 @@ class Publisher:
             self._alerter.wait(deadline)
             for sender in self._senders:
                 sender.wait(deadline - time.monotonic())
-                if not sender.complete and files and sender.name in ("mlflow", "wandb", "tensorboard"):
+                if not sender.complete and files and sender.name in BY_NAME:
                     command = f"rlprof push {shlex.quote(str(run.run_dir))} --tracker {sender.name}"
                     logger.warning("rlprof: %s lacks part of this run; to deliver it: %s", sender.name, command)
             self._save_meta()

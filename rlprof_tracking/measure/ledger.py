@@ -6,6 +6,7 @@ length*. So a rare slow step is counted whether or not a burst met it, and charg
 
 A stretch's anchor and length make its *kind*. To keep the work per interval small, intervals are first summed into
 *cells*: those with one place and kind, between the same two readings of the CPU clock, in or out of a burst.
+Arrays with a row for each interval are few and are changed in place, as fresh memory costs more than the arithmetic.
 """
 
 from __future__ import annotations
@@ -95,7 +96,7 @@ class Sums:
 
 
 def as_array(log: Sequence[float]) -> Floats:
-    return np.frombuffer(struct.pack(f"{len(log)}d", *log))  # several times faster than np.array
+    return np.frombuffer(struct.Struct(f"{len(log)}d").pack(*log))  # several times faster than np.array
 
 
 class Ledger:
@@ -114,27 +115,20 @@ class Ledger:
 
     def add(self, log: Floats, until_s: float, cpu_ns: int = 0) -> Sums:
         """Account for everything up to `until_s`, when the process had used `cpu_ns`."""
-        codes, values = _pairs(np.concatenate([self._open, log]))
+        event, times, (following, marks, marked) = _entries(np.concatenate([self._open, log]), until_s)
         places = self._learn_events()
-        # Marks and pauses are few. Each belongs to the interval that follows it.
-        real = codes < OWN
-        real[0] = True
-        rows = np.flatnonzero(~real)
-        following, marks, marked = rows - np.arange(len(rows)), codes[rows], values[rows]
-        event = (OWN - codes[real]).astype(np.int64)
-        seconds = np.append(values[real], until_s)
-        # The training thread may log a time that it read just before the last batch was cut.
-        times = np.maximum.accumulate(np.rint(seconds * 1e9).astype(np.int64))
-        edges = times.copy()
-        paused = following[marks == OWN]
+        self._open = [OWN - self._resume[self._events[event[-1]].place], max(until_s, int(times[-1]) / 1e9)]
+        edges, paused = times.copy(), following[marks == OWN]
         np.minimum.at(
             edges, paused, np.maximum(np.rint(marked[marks == OWN] * 1e9).astype(np.int64), times[paused - 1])
         )
-        own, paused = (times - edges).astype(np.float64), np.unique(paused)
+        paused = np.unique(paused)
+        own = (times[paused] - edges[paused]).astype(np.float64)
         starts, ends = times[:-1], edges[1:].copy()
         edges[-1] = times[-1]
-        wall = np.maximum((ends - starts) - self._event_ns, 0)
-        self._open = [OWN - self._resume[self._events[event[-1]].place], max(until_s, float(seconds[-2]))]
+        wall = np.subtract(ends, starts, out=np.empty(len(ends)))
+        wall -= self._event_ns
+        np.maximum(wall, 0, out=wall)
 
         seen = _runs(np.append(self._seen, marked[marks == BURST] > 0), following[marks == BURST], len(wall))
         self._seen = bool(np.append(self._seen, marked[marks == BURST])[-1])
@@ -145,7 +139,7 @@ class Ledger:
         first, kind = _stretches(anchors, place, wall, seen)
         cell, cells = _cells(place, kind, seen, reading[:-1], wall)
 
-        used = np.diff(readings, prepend=self._cpu_ns) - np.bincount(reading[paused], own[paused], len(readings))
+        used = np.diff(readings, prepend=self._cpu_ns) - np.bincount(reading[paused], own, len(readings))
         cpu_rate = self._cpu_rates(cells, used.astype(np.float64))
         # The first and last stretches are cut off by the batch's ends, so their lengths would mislead.
         bounds = np.flatnonzero(first)
@@ -173,7 +167,7 @@ class Ledger:
             env_steps=env_steps,
             updates=updates,
             overhead_ns=float(
-                np.minimum(own[paused], MAX_PAUSE_S * 1e9).sum() + self._event_ns * (len(wall) + _COLD_EXTRA * cold)
+                np.minimum(own, MAX_PAUSE_S * 1e9).sum() + self._event_ns * (len(wall) + _COLD_EXTRA * cold)
             ),
             intervals=Intervals(edges, cell, event, self._columns[1], cells, cpu_rate, blind, mix),
             steps=self._env_calls(places, place, event, starts, ends, wall),
@@ -285,6 +279,19 @@ class Ledger:
         return EnvCalls(start[:done][keep], ends[finishes][keep], step[:done][keep])
 
 
+def _entries(log: Floats, until_s: float) -> tuple[Ints, Ints, tuple[Ints, Floats, Floats]]:
+    """The events; their times in ns, and that of the end; and the marks' intervals, codes and values."""
+    codes, values = _pairs(log)
+    # Marks and pauses are few. Each belongs to the interval that follows it.
+    real = codes < OWN
+    real[0] = True
+    rows = np.flatnonzero(~real)
+    times = np.rint(np.append(values[real], until_s) * 1e9).astype(np.int64)
+    # The training thread may log a time that it read just before the last batch was cut.
+    np.maximum.accumulate(times, out=times)
+    return (OWN - codes[real]).astype(np.int64), times, (rows - np.arange(len(rows)), codes[rows], values[rows])
+
+
 def _pairs(log: Floats) -> tuple[Floats, Floats]:
     if len(log) % 2 == 0 and log[::2].max() < 0 <= log[1::2].min():
         return log[::2], log[1::2]
@@ -305,15 +312,18 @@ def _hides(anchors: Ints) -> Flags:
 
 def _stretches(anchors: Ints, place: Ints, wall: Floats, seen: Flags) -> tuple[Flags, Ints]:
     """For each interval: whether it begins a stretch, and the stretch's kind."""
-    anchor, length = anchors[place], wall + 1
+    length = wall + 1
     first = np.ones(len(wall), bool)
     rows = np.flatnonzero(seen[1:] & seen[:-1]) + 1
-    first[rows] = anchor[rows] != anchor[rows - 1]
+    first[rows] = anchors[place[rows]] != anchors[place[rows - 1]]
     rows = np.flatnonzero(seen)
     stretch = np.cumsum(first[rows])
     length[rows] = np.bincount(stretch, wall[rows])[stretch] + 1
     # A float's exponent is its logarithm, at no cost.
-    return first, anchor * _LENGTHS + ((length.view(np.int64) >> 52) - 1023)
+    kind = length.view(np.int64)
+    kind >>= 52
+    kind += (anchors * _LENGTHS - 1023)[place]
+    return first, kind
 
 
 def _cells(place: Ints, kind: Ints, seen: Flags, reading: Ints, wall: Floats) -> tuple[Ints, Cells]:
@@ -324,10 +334,12 @@ def _cells(place: Ints, kind: Ints, seen: Flags, reading: Ints, wall: Floats) ->
     kinds = np.flatnonzero(np.bincount(kind))
     kind_number = np.zeros(kinds[-1] + 1, np.int64)
     kind_number[kinds] = np.arange(len(kinds))
-    has_short = np.bincount(reading, minlength=reading[-1] + 1) > np.bincount(reading[rows], minlength=reading[-1] + 1)
+    each = np.diff(np.searchsorted(reading, np.arange(reading[-1] + 2)))
+    has_short = each > np.bincount(reading[rows], minlength=len(each))
     readings = np.flatnonzero(has_short)
     shared = len(readings) * len(kinds)
-    cell = ((np.cumsum(has_short) - 1) * len(kinds))[reading] + kind_number[kind]
+    cell = ((np.cumsum(has_short) - 1) * len(kinds))[reading]
+    cell += kind_number[kind]
     cell[rows] = shared + np.arange(len(rows))
     size = shared + len(rows)
     cell_kind = np.append(np.tile(kinds, len(readings)), kind[rows])

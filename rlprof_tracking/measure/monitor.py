@@ -33,6 +33,10 @@ class Monitor:
         self._early_look_ns = math.inf
         self._thread = threading.Thread(target=self._run, name="rlprof-monitor", daemon=True)
 
+    @property
+    def is_current(self) -> bool:
+        return threading.current_thread() is self._thread
+
     def start(self) -> None:
         self._started_ns = self._now_ns()
         self._due_ns = self._started_ns + int(self._interval_s * 1e9)
@@ -41,14 +45,14 @@ class Monitor:
 
     def flush(self, timeout_s: float) -> None:
         """Close the open window, as a partial one unless it is due, and wait for the tick."""
-        if threading.current_thread() is not self._thread:
+        if not self.is_current:
             done = threading.Event()
             self._requests.put(done)
             done.wait(timeout_s)
 
     def stop(self, timeout_s: float) -> None:
         self._requests.put(_STOP)
-        if self._thread.is_alive() and threading.current_thread() is not self._thread:
+        if self._thread.is_alive() and not self.is_current:
             self._thread.join(timeout_s)
 
     def _run(self) -> None:

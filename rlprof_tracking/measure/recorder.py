@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
-from threading import get_ident
+from threading import RLock
 
 from rlprof_tracking.measure.bursts import BurstSchedule
 from rlprof_tracking.measure.clock import Clock
@@ -27,6 +27,13 @@ MAX_PAUSE_S = 0.0003
 _FULL_LOG = 30_000
 _MAX_ENTRIES_UNCHECKED = 4096
 _NEVER = 1e15
+
+
+def this_thread_check() -> Callable[[], bool]:
+    """Asking a lock for its owner, as `threading.Condition` does, takes a third of the time of comparing thread ids."""
+    lock = RLock()
+    lock.acquire()
+    return lock._is_owned  # type: ignore[attr-defined, no-any-return]
 
 
 class Node:
@@ -65,11 +72,11 @@ class Recorder:
         "log",
         "node",
         "on_full",
+        "on_thread",
         "root",
         "sampled",
         "schedule",
         "stack",
-        "thread",
     )  # fmt: skip
 
     def __init__(self, clock: Clock, event_ns: float = 0.0, reads_cpu: bool = True) -> None:
@@ -80,8 +87,10 @@ class Recorder:
         self._codes: dict[Event, float] = {}
         self._nodes: dict[Place, Node] = {}
         self.node = self.root = self._node_at(Place())
+        #: Where the open phases lead back to. The root is left out at the bottom, which spares most phases the work.
         self.stack: list[Node] = []
-        self.thread: int | None = None
+        #: Whether the calling thread is being logged.
+        self.on_thread: Callable[[], bool] = bool
         self.due = math.inf
         self.countdown: float = _NEVER  # a float, as arithmetic on large ints allocates
         self.always = PatchSet()
@@ -113,12 +122,12 @@ class Recorder:
         self.sampled.switch(True)
         self._taken = self._burst_began = 0
         self.countdown = self._granted = self._burst_own_s = 0.0
-        self.thread = get_ident()
+        self.on_thread = this_thread_check()
         self.due = -1.0 if self._reads_cpu else math.inf
         return round(now * 1e9)
 
     def stop(self) -> None:
-        self.thread = None
+        self.on_thread = bool
         self.due, self.countdown = math.inf, _NEVER
         self.chores = []
         self.always.undo()
@@ -161,7 +170,7 @@ class Recorder:
 
     def pause(self, now: float, entering: Span | None) -> float:
         """Do what is due between two spans, booked as our own time. Returns the time afterwards."""
-        if self.thread is None:
+        if not self.on_thread():
             return now
         if now > self.due:
             self.log.extend((OWN, now, CPU, self.clock.cpu_ns()))

@@ -12,12 +12,11 @@ import math
 import sys
 from collections.abc import Callable
 from contextlib import AbstractContextManager
-from threading import get_ident
 from typing import Any, TypeVar, cast
 
 from rlprof_tracking.measure.clock import Clock
 from rlprof_tracking.measure.places import ENV_PHASES, Span
-from rlprof_tracking.measure.recorder import Node, Recorder
+from rlprof_tracking.measure.recorder import Node, Recorder, this_thread_check
 from rlprof_tracking.measure.stubs import Around
 
 F = TypeVar("F", bound=Callable[..., Any])
@@ -58,7 +57,6 @@ class Timer:
         "node",
         "recorder",
         "runs_in_stub",
-        "thread",
     )
 
     def __init__(self, recorder: Recorder, span: Span, on_error: OnError | None, exclusive: bool) -> None:
@@ -66,7 +64,7 @@ class Timer:
         self.clock, self.log, self._counts = recorder.clock.now, recorder.log, float(not span.sampled)
         self._home: Node | None = None
         self.leads_from: Node | None = None  #: the home, unless the time stays there
-        self.runs_in_stub, self.thread = not span.sampled, get_ident
+        self.runs_in_stub = not span.sampled
 
     def _aim(self, here: Node) -> None:
         self.node, self.code = self.recorder.edge(here, self._span)
@@ -81,7 +79,7 @@ class Timer:
 
     def time_layer(self, original: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         recorder = self.recorder
-        if not self.exclusive and get_ident() != recorder.thread:
+        if not (self.exclusive or recorder.on_thread()):
             return original(*args, **kwargs)
         here = recorder.node
         if here is not self._home:
@@ -102,7 +100,7 @@ class Timer:
 
     def time_phase(self, original: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         recorder = self.recorder
-        if not self.exclusive and get_ident() != recorder.thread:
+        if not (self.exclusive or recorder.on_thread()):
             recorder.envs_unsafe |= self._span.phase in ENV_PHASES
             return original(*args, **kwargs)
         here = recorder.node
@@ -146,7 +144,7 @@ def make_phase(recorder: Recorder, span: Span) -> Phase:
 
     def enter() -> None:
         nonlocal home, node, code, shared
-        if get_ident() != recorder.thread:
+        if not recorder.on_thread():
             shared = True
             return
         here = recorder.node
@@ -157,17 +155,18 @@ def make_phase(recorder: Recorder, span: Span) -> Phase:
         recorder.countdown = left = recorder.countdown - 1.0
         if now > recorder.due or left < 0.0:
             now = recorder.pause(now, span)
-        stack.append(here)
+        if stack or here is not recorder.root:
+            stack.append(here)
         recorder.node = node
         log.append(code)
         log.append(now)
 
     def leave(kind: object, error: object, traceback: object) -> None:
-        if stack and not (shared and get_ident() != recorder.thread):
+        if not shared or recorder.on_thread():
             now = clock()
             if now > recorder.due:
                 now = recorder.pause(now, None)
-            recorder.node = back = stack.pop()
+            recorder.node = back = stack.pop() if stack else recorder.root
             log.append(back.code)
             log.append(now)
 
@@ -202,7 +201,7 @@ def calibrate(clock: Clock) -> float:
         return best
 
     probe, recorder = Probe(), Recorder(clock)
-    recorder.thread = get_ident()
+    recorder.on_thread = this_thread_check()
     bare = fastest()
     time_method(recorder, probe, "call", Span("probe"))
     timed = fastest()

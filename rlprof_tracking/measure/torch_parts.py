@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Callable, Iterable
-from threading import get_ident
 from typing import Any
 
 from rlprof_tracking.measure.places import Span
@@ -43,12 +42,13 @@ def time_torch(recorder: Recorder, known: Iterable[Any] | None = None) -> Callab
     way_back: list[Any] = []
 
     def before(optimizer: Any, args: Any, kwargs: Any) -> None:
-        if not compiling() and get_ident() == recorder.thread and recorder.node.place.part != "optimizer":
+        if not compiling() and recorder.on_thread() and recorder.node.place.part != "optimizer":
+            way_back[:], depth = [recorder.node], len(recorder.stack)
             step.__enter__()
-            way_back[:] = [recorder.stack.pop()]
+            del recorder.stack[depth:]
 
     def after(optimizer: Any, args: Any, kwargs: Any) -> None:
-        if not compiling() and get_ident() == recorder.thread and way_back:
+        if not compiling() and recorder.on_thread() and way_back:
             recorder.stack.append(way_back.pop())
             step.__exit__(None, None, None)
 

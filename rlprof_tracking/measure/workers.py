@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 from collections import Counter, deque
 from collections.abc import Callable
-from threading import get_ident
 from typing import Any
 
 import numpy as np
@@ -93,7 +92,7 @@ class WorkerPool:
 
     def _before_close(self, original: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         # With `terminate` or `timeout`, the caller expects workers that may never answer.
-        if len(args) == 1 and not any(kwargs.values()) and get_ident() == self._recorder.thread:
+        if len(args) == 1 and not any(kwargs.values()) and self._recorder.on_thread():
             self.fetch(last=True)
         self._read_cpu_s()
         return original(*args, **kwargs)
