@@ -14,6 +14,7 @@ from __future__ import annotations
 import struct
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from itertools import pairwise
 from typing import NamedTuple, TypeVar
 
 import numpy as np
@@ -130,8 +131,8 @@ class Ledger:
         wall -= self._event_ns
         np.maximum(wall, 0, out=wall)
 
-        seen = _runs(np.append(self._seen, marked[marks == BURST] > 0), following[marks == BURST], len(wall))
-        self._seen = bool(np.append(self._seen, marked[marks == BURST])[-1])
+        bursting = np.append(self._seen, marked[marks == BURST] > 0)
+        seen, self._seen = _runs(bursting, following[marks == BURST], len(wall)), bool(bursting[-1])
         readings = np.append(marked[marks == CPU], cpu_ns)
         reading = _runs(np.arange(len(readings)), following[marks == CPU], len(wall) + 1)
         anchors = np.array([self._index[item.anchor or item] for item in places])
@@ -286,15 +287,17 @@ def _entries(log: Floats, until_s: float) -> tuple[Ints, Ints, tuple[Ints, Float
     real = codes < OWN
     real[0] = True
     rows = np.flatnonzero(~real)
-    times = np.rint(np.append(values[real], until_s) * 1e9).astype(np.int64)
+    seconds = np.append(values[real], until_s)
+    times = np.rint(np.multiply(seconds, 1e9, out=seconds), out=seconds).astype(np.int64)
     # The training thread may log a time that it read just before the last batch was cut.
     np.maximum.accumulate(times, out=times)
     return (OWN - codes[real]).astype(np.int64), times, (rows - np.arange(len(rows)), codes[rows], values[rows])
 
 
 def _pairs(log: Floats) -> tuple[Floats, Floats]:
-    if len(log) % 2 == 0 and log[::2].max() < 0 <= log[1::2].min():
-        return log[::2], log[1::2]
+    codes, values = log[::2].copy(), log[1::2].copy()
+    if len(codes) == len(values) and codes.max() < 0 <= values.min():
+        return codes, values
     # A signal came between a code and its value.
     whole = np.flatnonzero((log[:-1] < 0) & (log[1:] >= 0))
     return log[whole], log[whole + 1]
@@ -302,7 +305,13 @@ def _pairs(log: Floats) -> tuple[Floats, Floats]:
 
 def _runs(values: NDArray[T], changes: Ints, size: int) -> NDArray[T]:
     """The first value, then the next one from each position in `changes` on."""
-    return np.repeat(values, np.diff(changes, prepend=0, append=size))
+    bounds = np.concatenate([[0], changes, [size]])
+    if len(values) > size / 64:
+        return np.repeat(values, bounds[1:] - bounds[:-1])
+    filled = np.empty(size, values.dtype)  # `repeat` copies item by item
+    for value, (low, high) in zip(values.tolist(), pairwise(bounds.tolist()), strict=True):
+        filled[low:high] = value
+    return filled
 
 
 def _hides(anchors: Ints) -> Flags:
@@ -342,7 +351,7 @@ def _cells(place: Ints, kind: Ints, seen: Flags, reading: Ints, wall: Floats) ->
     cell += kind_number[kind]
     cell[rows] = shared + np.arange(len(rows))
     size = shared + len(rows)
-    cell_kind = np.append(np.tile(kinds, len(readings)), kind[rows])
+    cell_kind = np.append(kinds[np.arange(shared) % len(kinds)], kind[rows])
     none = np.zeros(shared, bool)
     return cell, Cells(
         place=np.append(cell_kind[:shared] // _LENGTHS, place[rows]),

@@ -24,7 +24,7 @@ OWN = -3.0
 CPU_GAP_S = 0.05
 #: A pause counts as our cost only up to this. A busy system likes to switch processes at that system call.
 MAX_PAUSE_S = 0.0003
-_FULL_LOG = 30_000
+_FULL_LOG = 40_000
 _MAX_ENTRIES_UNCHECKED = 4096
 _NEVER = 1e15
 

@@ -27,7 +27,8 @@ def enclose({cells}):
             if $timer is not None:
                 $recorder = $timer.recorder
                 $here = $recorder.node
-                if $here is $timer.leads_from and ($timer.exclusive or $recorder.on_thread()):
+                $on_thread = $recorder.on_thread
+                if $here is $timer.leads_from and ($timer.exclusive or $on_thread()):
                     $clock = $timer.clock
                     $now = $clock()
                     if $now <= $recorder.due and $recorder.countdown >= 1.0:

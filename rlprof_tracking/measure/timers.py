@@ -144,7 +144,8 @@ def make_phase(recorder: Recorder, span: Span) -> Phase:
 
     def enter() -> None:
         nonlocal home, node, code, shared
-        if not recorder.on_thread():
+        on_thread = recorder.on_thread  # called in place, it would be looked for as a method first
+        if not on_thread():
             shared = True
             return
         here = recorder.node
