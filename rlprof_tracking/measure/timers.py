@@ -186,7 +186,7 @@ def decorated(function: F, context: Callable[[], AbstractContextManager[None]]) 
 
 
 def calibrate(clock: Clock) -> float:
-    """What one entry of the log costs when the caches are warm, in ns."""
+    """What one entry of the log costs in a burst, where thin layers make it matter, with warm caches; in ns."""
 
     class Probe:
         def call(self, value: int) -> None:
@@ -204,7 +204,7 @@ def calibrate(clock: Clock) -> float:
     probe, recorder = Probe(), Recorder(clock)
     recorder.on_thread = this_thread_check()
     bare = fastest()
-    time_method(recorder, probe, "call", Span("probe"))
+    time_method(recorder, probe, "call", Span("probe", sampled=True))
     timed = fastest()
     recorder.stop()
     return max(timed - bare, 0.0) / 2
