@@ -25,7 +25,6 @@ CPU_GAP_S = 0.05
 #: A pause counts as our cost only up to this. A busy system likes to switch processes at that system call.
 MAX_PAUSE_S = 0.0003
 _FULL_LOG = 40_000
-_MAX_ENTRIES_UNCHECKED = 4096
 _NEVER = 1e15
 
 
@@ -65,11 +64,13 @@ class Recorder:
         "clock",
         "countdown",
         "due",
+        "entered",
         "envs_unsafe",
         "event_ns",
         "events",
         "has_updated",
         "log",
+        "max_unchecked",
         "node",
         "on_full",
         "on_thread",
@@ -100,6 +101,8 @@ class Recorder:
         #: True is run at the next span too, and keeps a burst on meanwhile.
         self.chores: list[Callable[[Span], bool]] = []
         self.chores_gap_s = 0.5
+        self.max_unchecked = 4096  #: entries of spans between two runs of the chores
+        self.entered = 0  #: entries of spans that are always timed, up to the last run of the chores
         self.on_full: Callable[[], object] = lambda: None
         self.has_updated = False
         #: An env call has raised or come from another thread, so what is in an env's pipes is not known.
@@ -192,14 +195,16 @@ class Recorder:
     def _switch(self, now: float, entering: Span) -> None:
         schedule = self.schedule
         self._chores_due = now + self.chores_gap_s
-        schedule.left -= int(self._granted - self.countdown)
+        entered = int(self._granted - self.countdown)
+        self.entered += entered
+        schedule.left -= entered
         if schedule.left <= 0:
             position = self._taken + len(self.log)
             schedule.advance(now, (position - self._burst_began) / 2 * self.event_ns / 1e9, self._burst_own_s)
             self._burst_began, self._burst_own_s = position, 0.0
         self.countdown = self._granted = _NEVER  # a chore may enter spans
         held = sum(chore(entering) for chore in self.chores)
-        self.countdown = self._granted = 0.0 if held else float(min(schedule.left - 1, _MAX_ENTRIES_UNCHECKED))
+        self.countdown = self._granted = 0.0 if held else float(min(schedule.left - 1, self.max_unchecked))
         if self._bursting != (bool(held) or schedule.on):
             self._bursting = not self._bursting
             self.sampled.switch(self._bursting)

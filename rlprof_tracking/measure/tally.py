@@ -37,11 +37,11 @@ class Tally:
             if place.layer and (wall or sums.env_calls):
                 self.layer_ns[place.layer] += wall
 
-    def add_step_times(self, step_ns: Floats) -> None:
+    def add_step_times(self, step_ns: Floats, weight: float = 1.0) -> None:
         if len(step_ns):
             counts = np.bincount((np.log2(step_ns + 1) * HIST_BINS_PER_OCTAVE).astype(np.int64))
             for index in np.flatnonzero(counts).tolist():
-                self.step_hist[str(index)] += int(counts[index])
+                self.step_hist[str(index)] += weight * int(counts[index])
             self.peak("step_ns", float(step_ns.max()))
 
     def peak(self, name: str, value: float) -> None:

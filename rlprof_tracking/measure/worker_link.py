@@ -58,12 +58,12 @@ def is_idle(pool: Any) -> bool:
     return pool._state.value == "default" and not any(pipe is None or pipe.poll() for pipe in pool.parent_pipes)
 
 
-def fetch(pool: Any, token: int, event_ns: float, last: bool) -> list[WorkerLog | str]:
-    """Each worker's log, or why it has none."""
+def fetch(pool: Any, token: int, event_ns: float, steps: int | None, last: bool) -> list[WorkerLog | str]:
+    """Each worker's log, or why it has none. The arguments are those of `worker_side.serve`."""
     with _interrupt_deferred():
         pool.set_attr(_ATTRIBUTE, _Answer())
         call = pool.env_method if hasattr(pool, "remotes") else pool.call
-        return list(call(_ATTRIBUTE, token, event_ns, len(pool.processes), last))
+        return list(call(_ATTRIBUTE, token, event_ns, len(pool.processes), steps, last))
 
 
 @contextmanager

@@ -12,10 +12,11 @@ import psutil
 
 from rlprof_tracking.measure import worker_link
 from rlprof_tracking.measure.layers import WatchedEnv, layer_names
-from rlprof_tracking.measure.ledger import EnvCalls, Floats, Ints, Ledger, Sums
+from rlprof_tracking.measure.ledger import EnvCalls, Flags, Floats, Ints, Ledger, Sums
 from rlprof_tracking.measure.places import Event, Span
 from rlprof_tracking.measure.recorder import Recorder
 from rlprof_tracking.measure.tally import Tally
+from rlprof_tracking.measure.worker_sampling import WorkerSampling
 from rlprof_tracking.measure.worker_side import WorkerLog
 from rlprof_tracking.records.faults import Faults
 
@@ -46,6 +47,8 @@ class WorkerPool:
         self._fetched: deque[list[WorkerLog]] = deque()
         self._workers: list[_Worker] = []
         self._waits = np.zeros((2, 0), np.int64)  # the trainer's env calls that the logs do not cover yet
+        self._sampling = WorkerSampling()
+        self._read_until_ns = recorder.clock.now_ns()
         self._reset_owed_ns = 0.0
         self._shares = (0.0, 0.0)  # simulation and straggler wait, of the time in steps
         self._layer_shares: dict[str, float] = {}
@@ -69,12 +72,12 @@ class WorkerPool:
         with self._faults.guard("reach the env's workers", ours=False):
             if not worker_link.is_idle(self._pool):
                 return
-            answers = worker_link.fetch(self._pool, id(self), self._recorder.event_ns, last)
+            answers = worker_link.fetch(self._pool, id(self), self._recorder.event_ns, self._sampling.steps, last)
             logs = [answer for answer in answers if isinstance(answer, WorkerLog)]
             if len(logs) < len(answers):
                 reason = next(answer for answer in answers if isinstance(answer, str))
                 self._faults.note(f"the env's workers cannot be seen ({reason}); env_step is timed from outside only")
-                worker_link.fetch(self._pool, id(self), 0.0, True)
+                worker_link.fetch(self._pool, id(self), 0.0, None, True)
             else:
                 inner = dict.fromkeys(stack for log in logs for stack in log.stacks)
                 self._watched.stacks = [self._outer + stack for stack in inner]
@@ -151,7 +154,7 @@ class WorkerPool:
             self._cpu_booked_s = used_s
 
     def _read_logs(self, tally: Tally, end_ns: int) -> None:
-        until_ns = 0
+        until_ns, rests = 0, []
         while self._fetched and self._fetched[0][0].until_ns <= end_ns:
             logs = self._fetched.popleft()
             self._workers += [_Worker(0.0)] * (len(logs) - len(self._workers))
@@ -160,34 +163,45 @@ class WorkerPool:
                     self._workers[index] = _Worker(self._recorder.event_ns)
                 self._workers[index].logs.append(log)
             until_ns = min(log.until_ns for log in logs)
+            rests.append((min(log.timed_until_ns for log in logs), until_ns))
         if not until_ns:
             return
         covered = self._waits[1] <= until_ns
         (starts, ends), self._waits = self._waits[:, covered], self._waits[:, ~covered]
+        timed = ~np.any([(ends > began) & (ends <= ended) for began, ended in rests], axis=0)
+        self._divide_waits(tally, starts, ends, timed, until_ns - self._read_until_ns)
+        self._read_until_ns = until_ns
+
+    def _divide_waits(self, tally: Tally, starts: Ints, ends: Ints, timed: Flags, wall_ns: int) -> None:
         stepping, slowest, slowest_with_reset = np.zeros((3, len(starts)))
+        scale = len(timed) / timed.sum() if timed.any() else 1.0
         layers: Counter[str] = Counter()
         for index, worker in enumerate(self._workers):
             sums = worker.account()
             tally.overhead_ns += sums.overhead_ns / min(len(self._workers), self._cores)
-            step = _overlap(starts, ends, sums.steps.end_ns - sums.steps.step_ns.astype(np.int64), sums.steps.end_ns)
+            step_ns = sums.steps.step_ns
+            step = _overlap(starts, ends, sums.steps.end_ns - step_ns.astype(np.int64), sums.steps.end_ns)
             reset = _overlap(starts, ends, *sums.resets)
             stepping += step
             slowest = np.maximum(slowest, step)
             slowest_with_reset = np.maximum(slowest_with_reset, step + reset)
-            tally.add_step_times(sums.steps.step_ns)
-            if len(sums.steps.step_ns):
-                tally.worker_ns[str(index)] += sums.steps.step_ns.sum()
-                tally.worker_steps[str(index)] += len(sums.steps.step_ns)
-            tally.phase_calls["env_reset"] += int(np.count_nonzero(reset))
+            if len(step_ns):
+                weight = 1.0 if timed.all() else len(timed) / len(step_ns)
+                tally.add_step_times(step_ns, weight)
+                tally.worker_ns[str(index)] += weight * step_ns.sum()
+                tally.worker_steps[str(index)] += weight * len(step_ns)
+            tally.phase_calls["env_reset"] += scale * int(np.count_nonzero(reset[timed]))
             for place, wall in zip(sums.places, sums.wall_ns.tolist(), strict=True):
                 if place.layer:
                     layers[self._outside_name(place.layer)] += wall
-        reset_ns = float((slowest_with_reset - slowest).sum())
-        waited_ns = float((ends - starts).sum()) - reset_ns
+        waits = (ends - starts).astype(np.float64)
+        weights = self._sampling.weigh(waits, timed, slowest_with_reset, wall_ns)
+        reset_ns = float((slowest_with_reset - slowest) @ weights)
+        waited_ns = float(waits @ weights) - reset_ns
         self._reset_owed_ns += reset_ns
         if waited_ns > 0 and layers.total():
-            simulation = float(stepping.sum()) / len(self._workers)
-            self._shares = (simulation / waited_ns, max(float(slowest.sum()) - simulation, 0.0) / waited_ns)
+            simulation = float(stepping @ weights) / len(self._workers)
+            self._shares = (simulation / waited_ns, max(float(slowest @ weights) - simulation, 0.0) / waited_ns)
             self._layer_shares = {name: wall / layers.total() for name, wall in layers.items()}
 
     def _outside_name(self, name: str) -> str:
