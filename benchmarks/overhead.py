@@ -37,9 +37,10 @@ from stable_baselines3.common.callbacks import BaseCallback
 
 from rlprof_tracking import lightning, sb3
 from rlprof_tracking.records.folder import read_windows
+from rlprof_tracking.records.window import add_windows
 
-#: Bursts are more frequent for this long; see `measure.bursts`.
-WARM_UP_S = 12.0
+#: For this long, bursts are more frequent and env workers time every step.
+WARM_UP_S = 16.0
 #: What else is measured on a workload, beside this package.
 OTHERS = {
     "ppo": ("nothing", "empty callback", "cProfile", "pyinstrument", "torch.profiler"),
@@ -112,15 +113,15 @@ def run_until_answered(targets: list[Callable[[Any], None]]) -> list[Any]:
 
 
 def pilot(job: Job) -> tuple[float, float]:
-    """Alone on its core: updates a second, and what the profiler says that it costs in its second window."""
+    """Alone on its core: updates a second, and what the profiler says that it costs in its third and fourth window."""
 
     def target(pipe: Any) -> None:
         times: list[float] = []
 
         def on_update() -> None:
             times.append(time.monotonic())
-            if times[-1] - times[0] > 21.5:
-                window = [item for item in read_windows(Path("rlprof_runs/run")) if not item.partial][1]
+            if times[-1] - times[0] > 41.5:
+                window = add_windows([item for item in read_windows(Path("rlprof_runs/run")) if not item.partial][2:4])
                 pipe.send((len(times) / (times[-1] - times[0]), 100 * window.overhead_ns / window.wall_ns))
                 time.sleep(60)
 
@@ -160,7 +161,7 @@ def measure(job: Job, tools: list[str], pairs: int, seconds: float) -> str:
     rows = []
     for tool in tools:
         # The general profilers' costs are large, and their memory grows, so a short stretch serves.
-        warm_up_s, length_s = (WARM_UP_S, seconds) if tool == "rlprof" else (2, seconds / (2 if tool in _SMALL else 6))
+        warm_up_s, length_s = (WARM_UP_S, seconds) if tool == "rlprof" else (2, seconds / (4 if tool in _SMALL else 12))
         first = 2 + round(warm_up_s * rate / 2)
         last = first + max(1, round(length_s * rate / 2))
         costs = [pair(job, tool, first, last, swapped=bool(index % 2)) for index in range(pairs)]
@@ -184,7 +185,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("workloads", nargs="*", default=workloads.WORKLOADS, help=", ".join(workloads.WORKLOADS))
     parser.add_argument("--pairs", type=int, default=5)
-    parser.add_argument("--seconds", type=float, default=20, help="of wall time that a pair measures")
+    parser.add_argument("--seconds", type=float, default=40, help="of wall time that a pair measures")
     parser.add_argument("--only-ours", action="store_true", help="leave out the noise, the floor and other profilers")
     parser.add_argument(
         "--cores", type=int, default=1, help="measure this many workloads at once, each on its own core"
