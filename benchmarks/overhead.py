@@ -19,10 +19,8 @@ import statistics
 import tempfile
 import time
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
-from queue import SimpleQueue
 from typing import Any
 
 import offline  # noqa: F401
@@ -176,8 +174,8 @@ _SMALL = ("nothing", "empty callback", "SimpleProfiler")
 
 def steady_malloc() -> None:
     """Whether glibc hands a CNN's buffers back to the system after each update is luck, worth 10 % either way."""
-    trim_threshold, mmap_threshold, arena_max = -1, -3, -8
-    for parameter, value in ((trim_threshold, 2**30), (mmap_threshold, 2**25), (arena_max, 1)):
+    trim_threshold, mmap_threshold = -1, -3
+    for parameter, value in ((trim_threshold, 2**30), (mmap_threshold, 2**25)):
         ctypes.CDLL(None).mallopt(parameter, value)
 
 
@@ -196,23 +194,29 @@ def main() -> None:
         logging.getLogger(name).setLevel(logging.ERROR)
     torch.optim.Adam([torch.zeros(1, requires_grad=True)])  # its imports are slow; the children inherit them
 
-    free_cores: SimpleQueue[int] = SimpleQueue()
-    for core in sorted(os.sched_getaffinity(0))[-args.cores :]:
-        free_cores.put(core)
+    cores = sorted(os.sched_getaffinity(0))[-args.cores :]
+    waiting = FORK.SimpleQueue()
+    for workload in (*args.workloads, *[None] * len(cores)):
+        waiting.put(workload)
     with tempfile.TemporaryDirectory() as folder:
         database = Path(folder, "empty.db")
         os.chdir(folder)
         mlflow.MlflowClient(f"sqlite:///{database}").search_experiments()
 
-        def measure_on_free_core(workload: str) -> None:
-            core = free_cores.get()
-            tools = ["rlprof", *(() if args.only_ours else OTHERS.get(workload, ()))]
-            print(measure(Job(workload, core, database), tools, args.pairs, args.seconds), flush=True)
-            free_cores.put(core)
+        def measure_on(core: int) -> None:
+            for workload in iter(waiting.get, None):
+                tools = ["rlprof", *(() if args.only_ours else OTHERS.get(workload, ()))]
+                print(measure(Job(workload, core, database), tools, args.pairs, args.seconds), flush=True)
 
         print("| workload | with | median cost | each pair | its own figure |\n|---|---|--:|---|--:|", flush=True)
-        with ThreadPoolExecutor(args.cores) as pool:
-            list(pool.map(measure_on_free_core, args.workloads))
+        # Not threads: a run forked from one keeps that thread's malloc arena, which `steady_malloc` does not steady.
+        processes = [FORK.Process(target=measure_on, args=(core,)) for core in cores]
+        for process in processes:
+            process.start()
+        for process in processes:
+            process.join()
+        if any(process.exitcode for process in processes):
+            raise SystemExit("a workload failed")
 
 
 if __name__ == "__main__":

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import importlib
 import importlib.util
 import os
@@ -66,6 +67,11 @@ class ProfilerCallback(*_BASES):  # type: ignore[misc]
         env: The env to watch, or the path of attributes from the module to it, such as `"agent.env"`. By default,
             every env that the module, its data module or its dataset holds.
     """
+
+    @functools.cached_property
+    def state_key(self) -> str:
+        """Lightning asks for it at every hook."""
+        return type(self).__qualname__
 
     def __init__(self, env: Any = None, **options: Unpack[OptionArguments]) -> None:
         if env is not None and not isinstance(env, str) and not is_env(env):
@@ -150,7 +156,8 @@ class ProfilerCallback(*_BASES):  # type: ignore[misc]
 
     def on_train_batch_end(self, trainer: Any, pl_module: Any, outputs: Any, batch: Any, batch_idx: int) -> None:
         self._batches += 1
-        if self._profiler.should_stop:
+        attachment = self._profiler._attachment
+        if attachment is not None and attachment.may_stop and attachment.should_stop():
             trainer.should_stop = True
             # Lightning ignores the request until these are reached.
             trainer.fit_loop.min_epochs, trainer.fit_loop.epoch_loop.min_steps = 0, None

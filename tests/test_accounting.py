@@ -251,6 +251,35 @@ def test_an_optimizer_that_raises_leaves_the_phases_in_order(clock):
     assert prof.summary()["phase_stats"]["update"]["parts"] == {"forward": 0, "optimizer": 2}
 
 
+def test_a_later_step_under_the_users_phase_does_not_finish_the_one_that_raised(clock):
+    import torch
+
+    optimizer = torch.optim.SGD([torch.zeros(1, requires_grad=True)], 0.1)
+    with profiler() as prof:
+        with pytest.raises(ZeroDivisionError), prof.phase("update"):
+            optimizer.step(lambda: 1 / 0)
+        with prof.phase("critic"):
+            optimizer.step()
+            clock.spend("", 3)
+    assert times(prof.summary()) == {"critic": 3}
+
+
+def test_a_compiled_optimizer_step_keeps_its_graph():
+    import torch
+
+    def graphs_of_a_step():
+        torch.compiler.reset()
+        weight, graphs = torch.ones(2, requires_grad=True), []
+        weight.grad = torch.ones(2)
+        optimizer = torch.optim.SGD([weight], 0.5)
+        torch.compile(lambda: optimizer.step(), backend=lambda graph, _: graphs.append(graph) or graph)()
+        return len(graphs), weight.tolist()
+
+    with profiler():
+        profiled = graphs_of_a_step()
+    assert profiled == graphs_of_a_step() == (1, [0.5, 0.5])
+
+
 def test_phase_names_are_made_safe_and_limited(clock, warnings_of):
     with profiler() as prof:
         for name in ["a/b", "a%b", "=1+1", "<b>\x1b", "..", "update ", *map(str, range(100))]:

@@ -51,9 +51,9 @@ class _Patch:
                 self._table.update(table)
                 self._table.update(shared)
         key = next(iter(self._table), 0)
-        for owner in self.tables:
-            if key in owner.targets:
-                self._shortcut.point(owner.targets[key], self._table[key])
+        targets = [owner.targets[key] for owner in self.tables if key in owner.targets]
+        if self._table and (targets or len(self._table) == 1):
+            self._shortcut.point(self._table[key], *targets[:1])
         function = self.function
         if self._table and function.__code__ is self._code:
             vars(function).setdefault("__wrapped__", self._original)  # keeps `inspect.signature` right

@@ -22,33 +22,33 @@ def enclose({cells}):
         {declare}
         $shortcut = "<shortcut>"
         $original = "<original>"
-        if {first} is $shortcut.target:
-            $timer = $shortcut.timer
-            if $timer is not None:
-                $recorder = $timer.recorder
-                $here = $recorder.node
-                $on_thread = $recorder.on_thread
-                if $here is $timer.leads_from and ($timer.exclusive or $on_thread()):
-                    $clock = $timer.clock
-                    $now = $clock()
-                    if $now <= $recorder.due and $recorder.countdown >= 1.0:
-                        $recorder.countdown -= 1.0
-                        $recorder.node = $timer.node
-                        $log = $timer.log
-                        $log.append($timer.code)
+        $timer = $shortcut.timer
+        if $timer is not None and ({first} is $shortcut.target or $shortcut.by_thread):
+            $recorder = $timer.recorder
+            $here = $recorder.node
+            $on_thread = $recorder.on_thread
+            if $here is $timer.leads_from and ($timer.exclusive and not $shortcut.by_thread or $on_thread()):
+                $clock = $timer.clock
+                $now = $clock()
+                if $now <= $recorder.due and $recorder.countdown >= 1.0:
+                    $recorder.countdown -= 1.0
+                    $recorder.node = $timer.node
+                    $log = $timer.log
+                    $log.append($timer.code)
+                    $log.append($now)
+                    try:
+                        return $original({arguments})
+                    except:
+                        $timer.fail($here)
+                        raise
+                    finally:
+                        $now = $clock()
+                        if $now > $recorder.due:
+                            $now = $recorder.pause($now, None)
+                        $log.append($here.code)
                         $log.append($now)
-                        try:
-                            return $original({arguments})
-                        except:
-                            $timer.fail($here)
-                            raise
-                        finally:
-                            $now = $clock()
-                            if $now > $recorder.due:
-                                $now = $recorder.pause($now, None)
-                            $log.append($here.code)
-                            $log.append($now)
-                            $recorder.node = $here
+                        $recorder.node = $here
+        if {first} is $shortcut.target:
             $around = $shortcut.around
         else:
             $around = "<find>"
@@ -72,7 +72,7 @@ class Table(dict[int, Around]):
 class Shortcut:
     """One entry of the table, which the stub reaches without a look-up. Most patched functions have just one."""
 
-    __slots__ = ("around", "target", "timer")
+    __slots__ = ("around", "by_thread", "target", "timer")
 
     def __init__(self) -> None:
         self.clear()
@@ -81,15 +81,17 @@ class Shortcut:
         self.target: object = NotImplemented
         self.around: Around | None = None
         self.timer: object = None
+        self.by_thread = False  #: the timer takes any first argument, and checks the thread itself
 
-    def point(self, target: object, around: Around) -> None:
+    def point(self, around: Around, target: object = NotImplemented) -> None:
+        """Without a target, `around` is the entry of a thread, and the only one."""
         owner = getattr(around, "__self__", None)
         self.around, self.timer = around, owner if getattr(owner, "runs_in_stub", False) else None
-        self.target = target
+        self.target, self.by_thread = target, target is NotImplemented
 
     def __reduce__(self) -> tuple[Any, ...]:
         # A code object's constants must be hashable. Of the builtins that are, exceptions can take an attribute.
-        return Exception, (), {"target": NotImplemented}
+        return Exception, (), {"target": NotImplemented, "timer": None}
 
 
 def make_stub(original: FunctionType, table: Table, shortcut: Shortcut) -> CodeType:

@@ -7,11 +7,12 @@ from collections.abc import Callable, Iterable
 from typing import Any
 
 from rlprof_tracking.measure.places import Span
-from rlprof_tracking.measure.recorder import Recorder
-from rlprof_tracking.measure.timers import make_phase, timer
+from rlprof_tracking.measure.recorder import Node, Recorder
+from rlprof_tracking.measure.timers import timer
 
 # Under a phase that the user named they stay with that phase.
 _WITHIN = ("update", "other")
+_STEP = Span("update", "optimizer", within=_WITHIN, updates=1)
 
 
 def time_torch(recorder: Recorder, known: Iterable[Any] | None = None) -> Callable[[], None] | None:
@@ -35,23 +36,7 @@ def time_torch(recorder: Recorder, known: Iterable[Any] | None = None) -> Callab
             recorder.sampled.method(optimizer, "step", timed)
         return lambda: None
 
-    step = make_phase(recorder, Span("update", "optimizer", within=_WITHIN, updates=1))
-    compiling = getattr(torch.compiler, "is_compiling", bool)
-
-    # A step that raises never reaches `after`, so the way back is kept here and not on the recorder's stack.
-    way_back: list[Any] = []
-
-    def before(optimizer: Any, args: Any, kwargs: Any) -> None:
-        if not compiling() and recorder.on_thread() and recorder.node.place.part != "optimizer":
-            way_back[:], depth = [recorder.node], len(recorder.stack)
-            step.__enter__()
-            del recorder.stack[depth:]
-
-    def after(optimizer: Any, args: Any, kwargs: Any) -> None:
-        if not compiling() and recorder.on_thread() and way_back:
-            recorder.stack.append(way_back.pop())
-            step.__exit__(None, None, None)
-
+    before, after = _step_hooks(recorder, getattr(torch.compiler, "is_dynamo_compiling", bool))
     handles = [optimizers.register_optimizer_step_pre_hook(before), optimizers.register_optimizer_step_post_hook(after)]
 
     def remove() -> None:
@@ -59,3 +44,42 @@ def time_torch(recorder: Recorder, known: Iterable[Any] | None = None) -> Callab
             handle.remove()
 
     return remove
+
+
+def _step_hooks(recorder: Recorder, compiling: Callable[[], bool]) -> tuple[Callable[..., None], Callable[..., None]]:
+    """Like a phase, but a step that raises never reaches `after`, so the way back is not on the recorder's stack."""
+    log, clock = recorder.log, recorder.clock.now
+    home, node, code = None, recorder.root, 0.0
+    back: Node | None = None
+
+    def before(optimizer: Any, args: Any, kwargs: Any) -> None:
+        nonlocal home, node, code, back
+        if compiling() or not recorder.on_thread():
+            return
+        here = recorder.node
+        if here is not home:
+            node, code = recorder.edge(here, _STEP)
+            home = here
+        if node is not here:
+            now = clock()
+            recorder.countdown -= 1.0
+            if now > recorder.due or recorder.countdown < 0.0:
+                now = recorder.pause(now, _STEP)
+            back, recorder.node = here, node
+            log.append(code)
+            log.append(now)
+        elif here.place.part != "optimizer":
+            back = None
+
+    def after(optimizer: Any, args: Any, kwargs: Any) -> None:
+        nonlocal back
+        if compiling() or back is None or not recorder.on_thread():
+            return
+        now = clock()
+        if now > recorder.due:
+            now = recorder.pause(now, None)
+        log.append(back.code)
+        log.append(now)
+        recorder.node, back = back, None
+
+    return before, after
