@@ -49,6 +49,8 @@ _ACTIONS = {
     "training_step": Span("update"),
     "save_checkpoint": Span("checkpoint"),
 }
+# Lightning calls them for every callback, also those that it does not define.
+_HOOKS_PER_BATCH = 6
 
 
 class _Untimed:
@@ -143,6 +145,7 @@ class ProfilerCallback(*_BASES):  # type: ignore[misc]
             self._watch_envs(attachment, trainer, pl_module)
             counters, loop, first = attachment.meter.counters, attachment.loop, trainer.global_step
             counters.updates = lambda: trainer.global_step - first
+            counters.hook_calls = lambda: _HOOKS_PER_BATCH * self._batches
             in_workers = getattr(trainer.train_dataloader, "num_workers", 0)
             if not attachment.meter.envs or in_workers:
                 if self._env is not None and not attachment.meter.envs:

@@ -58,7 +58,7 @@ def compare_sweep(trials: Sequence[Trial]) -> dict[str, Any]:
         "baseline": rows[min(ranked)]["settings"] if ranked else None,
         "best": rows[ranked[0]]["settings"] if ranked else None,
         "best_beyond_noise": _is_clear(repeats[ranked[0]], repeats[ranked[1]], basis) if len(ranked) > 1 else None,
-        "notes": list(_notes([rows[index] for index in sorted(ranked)], basis)),
+        "notes": [*_notes([rows[index] for index in sorted(ranked)], basis), *_gpus_not_used(trials)],
     }
 
 
@@ -113,6 +113,17 @@ def _is_clear(best: Sequence[_Repeat], second: Sequence[_Repeat], basis: str) ->
         return None
     verdict: bool | None = compare_runs([_median(second).stored, _median(best).stored])["runs"][1]["beyond_noise"]
     return verdict
+
+
+def _gpus_not_used(trials: Sequence[Trial]) -> list[str]:
+    """SB3 falls back to the CPU without a word."""
+    settings = [
+        f"{name}={value}"
+        for trial in trials
+        for name, value in trial.combination.settings.items()
+        if trial.run and not trial.run[0].on_gpu and value.partition(":")[0] == "cuda"
+    ]
+    return [f"runs with {setting} used no GPU" for setting in dict.fromkeys(settings)]
 
 
 def _notes(rows: Sequence[dict[str, Any]], basis: str) -> Iterator[str]:

@@ -45,5 +45,5 @@ def execute(args: argparse.Namespace) -> int:
     else:
         for name, location in locations.items():
             where = ", ".join(f"{key} {value}" for key, value in location.items() if isinstance(value, str))
-            print(printable(f"{name} has all {location['delivered']} windows ({where})"))
+            print(printable(f"{name} has every window, {location['delivered']} in all ({where})"))
     return 0

@@ -24,6 +24,9 @@ from rlprof_tracking.records.faults import Faults
 from rlprof_tracking.records.timeline import MAX_STRETCHES, Timeline
 from rlprof_tracking.records.window import Window
 
+#: What a framework spends on calling one of our hooks, in calibrated entries of the log.
+_HOOK_COST = 5.0
+
 
 @dataclass
 class Counters:
@@ -32,6 +35,7 @@ class Counters:
     env_steps: Callable[[], int] | None = None
     updates: Callable[[], int] | None = None
     buffer_bytes: Callable[[], int] | None = None  #: the filled part of the replay buffer
+    hook_calls: Callable[[], int] | None = None  #: that the framework makes to our callback, where those are costly
 
 
 class Meter:
@@ -53,7 +57,7 @@ class Meter:
         self._tracer: Tracer | None = None
         self._tally = Tally()
         self._update_has_begun = False
-        self._counted = {"env_steps": 0, "updates": 0}
+        self._counted = {"env_steps": 0, "updates": 0, "hook_calls": 0}
         self._remove_torch_hooks: Callable[[], None] | None = None
         self._opened_ns = self._started_ns = self._elapsed_ns = self._sample_due_ns = 0
         recorder.event_ns = calibrate(recorder.clock)
@@ -189,6 +193,7 @@ class Meter:
             tally.peak("host_peak_bytes", peak + workers)
             if self.counters.buffer_bytes:
                 tally.peak("buffer_bytes", self.counters.buffer_bytes())
+            tally.overhead_ns += self._progress("hook_calls", 0) * _HOOK_COST * self.recorder.event_ns
             window = tally.window(
                 wall_ns,
                 warmup=self.warming_up,

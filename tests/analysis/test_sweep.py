@@ -45,6 +45,13 @@ def test_doing_less_work_does_not_win():
     assert "100 to 1,000 steps" in result["notes"][0]
 
 
+def test_a_cuda_setting_that_ran_on_the_cpu_is_noted():
+    on_gpu = next(trials("cuda:1", 10))
+    on_gpu.run[0].device, on_gpu.run[0].gpus = "cuda:1", [{"device": "cuda:1"}]
+    result = compare_sweep([*trials("cpu", 10), *trials("cuda", 10, 11), on_gpu])
+    assert result["notes"] == ["runs with n=cuda used no GPU"]
+
+
 def test_runs_without_steps_are_compared_by_time():
     result = compare_sweep([*trials("a", 10, steps=0, updates=0), *trials("b", 5, steps=0, updates=0)])
     assert (result["basis"], result["combinations"][1]["speedup"]) == ("time", 2)
