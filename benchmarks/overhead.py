@@ -12,6 +12,7 @@ import contextlib
 import cProfile
 import ctypes
 import logging
+import math
 import multiprocessing
 import os
 import shutil
@@ -35,7 +36,6 @@ from stable_baselines3.common.callbacks import BaseCallback
 
 from rlprof_tracking import lightning, sb3
 from rlprof_tracking.records.folder import read_windows
-from rlprof_tracking.records.window import add_windows
 
 #: For this long, bursts are more frequent and env workers time every step.
 WARM_UP_S = 16.0
@@ -110,26 +110,32 @@ def run_until_answered(targets: list[Callable[[Any], None]]) -> list[Any]:
             process.join()
 
 
-def pilot(job: Job) -> tuple[float, float]:
-    """Alone on its core: updates a second, and what the profiler says that it costs in its third and fourth window."""
+def pilot(job: Job) -> float:
+    """Updates a second, alone on its core."""
 
     def target(pipe: Any) -> None:
         times: list[float] = []
 
         def on_update() -> None:
             times.append(time.monotonic())
-            if times[-1] - times[0] > 41.5:
-                window = add_windows([item for item in read_windows(Path("rlprof_runs/run")) if not item.partial][2:4])
-                pipe.send((len(times) / (times[-1] - times[0]), 100 * window.overhead_ns / window.wall_ns))
+            if times[-1] - times[0] > 10:
+                pipe.send(len(times) / (times[-1] - times[0]))
                 time.sleep(60)
 
-        train(job, "rlprof", on_update)
+        train(job, "nothing", on_update)
 
     return run_until_answered([target])[0]  # type: ignore[no-any-return]
 
 
-def pair(job: Job, tool: str, first: int, last: int, swapped: bool) -> float:
-    """The cost of `tool` in per cent, over the updates from `first` to `last`."""
+def own_figure_pct() -> float:
+    """`profiler_overhead_pct` after the first two windows. As a pair shares a core, it is of CPU time here."""
+    windows = [item for item in read_windows(Path("rlprof_runs/run")) if not item.partial][2:]
+    used_ns = sum(sum(window.phase_cpu_ns.values()) for window in windows)
+    return 100 * sum(window.overhead_ns for window in windows) / used_ns if used_ns else math.nan
+
+
+def pair(job: Job, tool: str, first: int, last: int, swapped: bool) -> tuple[float, float]:
+    """The cost of `tool` in per cent, over the updates from `first` to `last`; and what it says itself."""
     barrier = FORK.Barrier(2)
 
     def target_for(tool: str) -> Callable[[Any], None]:
@@ -143,27 +149,27 @@ def pair(job: Job, tool: str, first: int, last: int, swapped: bool) -> float:
                     barrier.wait()
                     began = cpu_s()
                 elif count == last:
-                    pipe.send(cpu_s() - began)
+                    pipe.send((cpu_s() - began, own_figure_pct() if tool == "rlprof" else math.nan))
 
             train(job, tool, on_update)
 
         return target
 
     order = -1 if swapped else 1
-    bare, profiled = run_until_answered([target_for("nothing"), target_for(tool)][::order])[::order]
-    return float(100 * (profiled / bare - 1))
+    (bare, _), (profiled, own) = run_until_answered([target_for("nothing"), target_for(tool)][::order])[::order]
+    return float(100 * (profiled / bare - 1)), own
 
 
 def measure(job: Job, tools: list[str], pairs: int, seconds: float) -> str:
-    rate, own_figure = pilot(job)
+    rate = pilot(job)
     rows = []
     for tool in tools:
         # The general profilers' costs are large, and their memory grows, so a short stretch serves.
         warm_up_s, length_s = (WARM_UP_S, seconds) if tool == "rlprof" else (2, seconds / (4 if tool in _SMALL else 12))
         first = 2 + round(warm_up_s * rate / 2)
         last = first + max(1, round(length_s * rate / 2))
-        costs = [pair(job, tool, first, last, swapped=bool(index % 2)) for index in range(pairs)]
-        own = f"{own_figure:.2f} %" if tool == "rlprof" else ""
+        costs, owns = zip(*(pair(job, tool, first, last, bool(index % 2)) for index in range(pairs)), strict=True)
+        own = "" if any(map(math.isnan, owns)) else f"{statistics.median(owns):.2f} %"
         each = ", ".join(f"{cost:+.1f}" for cost in sorted(costs))
         rows.append(f"| {job.workload} | {tool} | {statistics.median(costs):+.2f} % | {each} | {own} |")
     return "\n".join(rows)
