@@ -27,6 +27,7 @@ from rlprof_tracking.measure.attributes import held_values
 from rlprof_tracking.measure.devices import parse_devices
 from rlprof_tracking.measure.exits import status_after
 from rlprof_tracking.measure.places import Span
+from rlprof_tracking.measure.stubs import ErrorWatch
 from rlprof_tracking.measure.timers import time_method, timer
 from rlprof_tracking.options import OptionArguments
 from rlprof_tracking.profiler import Profiler
@@ -187,13 +188,6 @@ class _Timers:
     def _on_error(self, error: BaseException) -> None:
         self._attachment.end(status_after(error))
 
-    def _guard(self, original: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        try:
-            return original(*args, **kwargs)
-        except BaseException as error:
-            self._on_error(error)
-            raise
-
     def _time_evaluations(self, within: tuple[str, ...] | None) -> None:
         timed = timer(self._recorder, Span("eval", within=within))
         for module in (evaluation, sys.modules.get("sb3_contrib.common.maskable.evaluation")):
@@ -201,7 +195,7 @@ class _Timers:
 
     def _time_rollouts(self, is_jax: bool) -> None:
         model, policy = self._model, self._model.policy
-        self._recorder.always.method(model, "collect_rollouts", self._guard)
+        self._recorder.always.method(model, "collect_rollouts", ErrorWatch(self._on_error))
         self._time_evaluations(None)
         if (buffer := getattr(model, "replay_buffer", None)) is not None:
             self._time(model, "_sample_action", _INFERENCE)

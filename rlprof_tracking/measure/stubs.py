@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import inspect
+import sys
 import threading
 from collections.abc import Callable
 from types import CodeType, FunctionType
@@ -14,8 +15,8 @@ from typing import Any
 Around = Callable[[Callable[..., Any], tuple[Any, ...], dict[str, Any]], Any]
 
 # The stub runs with the patched function's globals, so it uses none: the texts in <> are replaced by objects.
-# `$` keeps its names apart from the parameters'. The innermost block is the common case of `Timer.time_phase`,
-# which costs a third less here than in a frame of its own.
+# `$` keeps its names apart from the parameters'. The two `try` blocks are the common case of `Timer.time_phase`, and
+# `ErrorWatch`, which cost less here than in frames of their own.
 _SOURCE = """
 def enclose({cells}):
     def stub({parameters}):
@@ -50,6 +51,12 @@ def enclose({cells}):
                         $recorder.node = $here
         if {first} is $shortcut.target:
             $around = $shortcut.around
+            if $shortcut.only_errors:
+                try:
+                    return $original({arguments})
+                except:
+                    $around.report()
+                    raise
         else:
             $around = "<find>"
             $identify = "<id>"
@@ -69,10 +76,28 @@ class Table(dict[int, Around]):
         return dict, ()
 
 
+class ErrorWatch:
+    """A patch that only tells `on_error` of what its call raises."""
+
+    def __init__(self, on_error: Callable[[BaseException], None]) -> None:
+        self._on_error = on_error
+
+    def __call__(self, original: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        try:
+            return original(*args, **kwargs)
+        except BaseException:
+            self.report()
+            raise
+
+    def report(self) -> None:
+        if (error := sys.exc_info()[1]) is not None:
+            self._on_error(error)
+
+
 class Shortcut:
     """One entry of the table, which the stub reaches without a look-up. Most patched functions have just one."""
 
-    __slots__ = ("around", "by_thread", "target", "timer")
+    __slots__ = ("around", "by_thread", "only_errors", "target", "timer")
 
     def __init__(self) -> None:
         self.clear()
@@ -81,12 +106,14 @@ class Shortcut:
         self.target: object = NotImplemented
         self.around: Around | None = None
         self.timer: object = None
+        self.only_errors = False
         self.by_thread = False  #: the timer takes any first argument, and checks the thread itself
 
     def point(self, around: Around, target: object = NotImplemented) -> None:
         """Without a target, `around` is the entry of a thread, and the only one."""
         owner = getattr(around, "__self__", None)
         self.around, self.timer = around, owner if getattr(owner, "runs_in_stub", False) else None
+        self.only_errors = isinstance(around, ErrorWatch)
         self.target, self.by_thread = target, target is NotImplemented
 
     def __reduce__(self) -> tuple[Any, ...]:
