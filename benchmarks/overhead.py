@@ -2,6 +2,8 @@
 
 The two runs of a pair go at once, pinned to one core, so that the machine's noise strikes both alike. Each reports the
 CPU time of its process and its workers over the same updates. The table gives the median of the pairs.
+The workloads take turns, each time in a fresh interpreter, so that a row's pairs share neither a memory layout nor a
+few minutes of the machine's load.
 The tracker is MLflow on SQLite, the costliest, since it runs in the training process.
 """
 
@@ -11,15 +13,21 @@ import argparse
 import contextlib
 import cProfile
 import ctypes
+import functools
+import itertools
 import logging
 import math
 import multiprocessing
 import os
+import queue
 import shutil
 import statistics
+import sys
 import tempfile
 import time
+from collections import defaultdict
 from collections.abc import Callable
+from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -44,7 +52,7 @@ OTHERS = {
     "ppo": ("nothing", "empty callback", "cProfile", "pyinstrument", "torch.profiler"),
     "lightning": ("nothing", "empty callback", "SimpleProfiler"),
 }
-FORK = multiprocessing.get_context("fork")
+FORK, SPAWN = multiprocessing.get_context("fork"), multiprocessing.get_context("spawn")
 
 
 class Empty(BaseCallback):
@@ -160,19 +168,15 @@ def pair(job: Job, tool: str, first: int, last: int, swapped: bool) -> tuple[flo
     return float(100 * (profiled / bare - 1)), own
 
 
-def measure(job: Job, tools: list[str], pairs: int, seconds: float) -> str:
-    rate = pilot(job)
-    rows = []
+def one_round(job: Job, tools: list[str], rate: float, seconds: float, swapped: bool) -> dict[str, tuple[float, float]]:
+    """One pair for each tool."""
+    results = {}
     for tool in tools:
         # The general profilers' costs are large, and their memory grows, so a short stretch serves.
         warm_up_s, length_s = (WARM_UP_S, seconds) if tool == "rlprof" else (2, seconds / (4 if tool in _SMALL else 12))
         first = 2 + round(warm_up_s * rate / 2)
-        last = first + max(1, round(length_s * rate / 2))
-        costs, owns = zip(*(pair(job, tool, first, last, bool(index % 2)) for index in range(pairs)), strict=True)
-        own = "" if any(map(math.isnan, owns)) else f"{statistics.median(owns):.2f} %"
-        each = ", ".join(f"{cost:+.1f}" for cost in sorted(costs))
-        rows.append(f"| {job.workload} | {tool} | {statistics.median(costs):+.2f} % | {each} | {own} |")
-    return "\n".join(rows)
+        results[tool] = pair(job, tool, first, first + max(1, round(length_s * rate / 2)), swapped)
+    return results
 
 
 _SMALL = ("nothing", "empty callback", "SimpleProfiler")
@@ -185,44 +189,65 @@ def steady_malloc() -> None:
         ctypes.CDLL(None).mallopt(parameter, value)
 
 
+def set_up() -> None:
+    steady_malloc()
+    for name in ("lightning.pytorch", "pytorch_lightning", "mlflow"):
+        logging.getLogger(name).setLevel(logging.ERROR)
+    torch.optim.Adam([torch.zeros(1, requires_grad=True)])  # its imports are slow; the children inherit them
+
+
+def row(workload: str, tool: str, pairs: list[tuple[float, float]]) -> str:
+    costs, owns = zip(*pairs, strict=True)
+    own = "" if any(map(math.isnan, owns)) else f"{statistics.median(owns):.2f} %"
+    each = ", ".join(f"{cost:+.2f}" for cost in sorted(costs))
+    return f"| {workload} | {tool} | {statistics.median(costs):+.2f} % | {each} | {own} |"
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("workloads", nargs="*", default=workloads.WORKLOADS, help=", ".join(workloads.WORKLOADS))
     parser.add_argument("--pairs", type=int, default=5)
     parser.add_argument("--seconds", type=float, default=40, help="of wall time that a pair measures")
     parser.add_argument("--only-ours", action="store_true", help="leave out the noise, the floor and other profilers")
-    parser.add_argument(
-        "--cores", type=int, default=1, help="measure this many workloads at once, each on its own core"
-    )
+    parser.add_argument("--cores", type=int, default=1, help="measure this many pairs at once, each on its own core")
     args = parser.parse_args()
-    steady_malloc()
-    for name in ("lightning.pytorch", "pytorch_lightning", "mlflow"):
-        logging.getLogger(name).setLevel(logging.ERROR)
-    torch.optim.Adam([torch.zeros(1, requires_grad=True)])  # its imports are slow; the children inherit them
+    if unknown := set(args.workloads) - set(workloads.WORKLOADS):
+        parser.error(f"no such workload: {', '.join(sorted(unknown))}")
+    set_up()
 
-    cores = sorted(os.sched_getaffinity(0))[-args.cores :]
-    waiting = FORK.SimpleQueue()
-    for workload in (*args.workloads, *[None] * len(cores)):
-        waiting.put(workload)
-    with tempfile.TemporaryDirectory() as folder:
+    free: queue.SimpleQueue[int] = queue.SimpleQueue()
+    for core in sorted(os.sched_getaffinity(0))[-args.cores :]:
+        free.put(core)
+    with tempfile.TemporaryDirectory() as folder, ThreadPoolExecutor(free.qsize()) as threads:
         database = Path(folder, "empty.db")
         os.chdir(folder)
         mlflow.MlflowClient(f"sqlite:///{database}").search_experiments()
 
-        def measure_on(core: int) -> None:
-            for workload in iter(waiting.get, None):
-                tools = ["rlprof", *(() if args.only_ours else OTHERS.get(workload, ()))]
-                print(measure(Job(workload, core, database), tools, args.pairs, args.seconds), flush=True)
+        def in_fresh_interpreter(function: Callable[..., Any], workload: str, *arguments: Any) -> Any:
+            core = free.get()
+            try:
+                with ProcessPoolExecutor(1, SPAWN, initializer=set_up) as process:
+                    return process.submit(function, Job(workload, core, database), *arguments).result()
+            finally:
+                free.put(core)
 
-        print("| workload | with | median cost | each pair | its own figure |\n|---|---|--:|---|--:|", flush=True)
-        # Not threads: a run forked from one keeps that thread's malloc arena, which `steady_malloc` does not steady.
-        processes = [FORK.Process(target=measure_on, args=(core,)) for core in cores]
-        for process in processes:
-            process.start()
-        for process in processes:
-            process.join()
-        if any(process.exitcode for process in processes):
-            raise SystemExit("a workload failed")
+        def measure(task: tuple[int, str]) -> Any:
+            index, workload = task
+            tools = ["rlprof", *(() if args.only_ours else OTHERS.get(workload, ()))]
+            return in_fresh_interpreter(one_round, workload, tools, rates[workload], args.seconds, bool(index % 2))
+
+        pilots = threads.map(functools.partial(in_fresh_interpreter, pilot), args.workloads)
+        rates = dict(zip(args.workloads, pilots, strict=True))
+        tasks = list(itertools.product(range(args.pairs), args.workloads))
+        pairs = defaultdict(list)
+        for (index, workload), results in zip(tasks, threads.map(measure, tasks), strict=True):
+            print(f"round {index + 1} of {args.pairs}, {workload}: {results['rlprof'][0]:+.2f} %", file=sys.stderr)
+            for tool, result in results.items():
+                pairs[workload, tool].append(result)
+
+    print("| workload | with | median cost | each pair | its own figure |\n|---|---|--:|---|--:|")
+    for (workload, tool), results in pairs.items():
+        print(row(workload, tool, results))
 
 
 if __name__ == "__main__":
