@@ -6,6 +6,7 @@ import os
 import signal
 import sys
 import threading
+import time
 
 import gymnasium as gym
 import numpy as np
@@ -15,7 +16,7 @@ from stable_baselines3.common.env_util import make_vec_env
 from stable_baselines3.common.vec_env import DummyVecEnv, SubprocVecEnv, VecNormalize
 
 from rlprof_tracking import Profiler
-from rlprof_tracking.measure import host
+from rlprof_tracking.measure import host, worker_link
 from rlprof_tracking.measure.worker_sampling import WorkerSampling
 from rlprof_tracking.sb3 import ProfilerCallback
 from tests.planted import (
@@ -142,6 +143,18 @@ def test_the_workers_cpu_time_counts():
     used_pct = share_of(summary, 1000 * (sum(worker.cpu_times()[:2]) - before)) / host.usable_cores()
     envs.close()
     assert used_pct - 5 < summary["avg_util_pct"] < used_pct + 15
+
+
+@real_clock
+def test_waiting_for_the_workers_logs_counts_as_our_cost(monkeypatch):
+    fetches, fetch = [], worker_link.fetch
+    monkeypatch.setattr(worker_link, "fetch", lambda *args: fetches.append(time.sleep(0.04)) or fetch(*args))
+    envs = make("sb3", [lambda: PlantedEnv(step_ms=5)])
+    summary = profile(envs, 200, interval_s=0.3)
+    envs.close()
+    during_the_run = len(fetches) - 3  # less the first, the last and the one that ends the warm-up
+    assert during_the_run >= 3
+    assert summary["profiler_overhead_pct"] >= share_of(summary, 40 * (during_the_run - 1))
 
 
 @real_clock

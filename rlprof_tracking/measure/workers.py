@@ -20,6 +20,9 @@ from rlprof_tracking.measure.worker_sampling import WorkerSampling
 from rlprof_tracking.measure.worker_side import WorkerLog
 from rlprof_tracking.records.faults import Faults
 
+#: What a timer costs beyond the ledger's estimate in a process that has just been woken, in calibrated entries.
+_WAKE_COST = 20.0
+
 
 class _Worker:
     def __init__(self, event_ns: float) -> None:
@@ -43,7 +46,7 @@ class WorkerPool:
         self._cores = max(cores, 1.0)
         self._outer = watched.stacks[0]
         self._visible = True
-        self._due_ns = 0
+        self._due_ns = self._fetching_ns = self._fetching_booked_ns = 0
         self._fetched: deque[list[WorkerLog]] = deque()
         self._workers: list[_Worker] = []
         self._waits = np.zeros((2, 0), np.int64)  # the trainer's env calls that the logs do not cover yet
@@ -87,10 +90,11 @@ class WorkerPool:
         self._visible = visible
 
     def _fetch_if_due(self, entering: Span) -> bool:
-        if self._recorder.clock.now_ns() >= self._due_ns:
+        if (now_ns := self._recorder.clock.now_ns()) >= self._due_ns:
             if self._visible and self._recorder.envs_unsafe:
                 self._faults.note("the env raised an error or is stepped by another thread; its workers are left alone")
             self.fetch()
+            self._fetching_ns += self._recorder.clock.now_ns() - now_ns
         return False
 
     def _before_close(self, original: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -124,6 +128,9 @@ class WorkerPool:
     def account(self, tally: Tally, end_ns: int) -> None:
         """Rebook the env time of the window that ends at `end_ns`, by what the workers did."""
         self._read_logs(tally, end_ns)
+        # The ledger counts only the start of so long a pause.
+        before, self._fetching_booked_ns = self._fetching_booked_ns, self._fetching_ns
+        tally.overhead_ns += self._fetching_booked_ns - before
         vector = self._watched.vector_layer or ""
         reset = min(self._reset_owed_ns, tally.layer_ns.get(vector, 0.0))
         if reset:
@@ -176,10 +183,12 @@ class WorkerPool:
         stepping, slowest, slowest_with_reset = np.zeros((3, len(starts)))
         scale = len(timed) / timed.sum() if timed.any() else 1.0
         layers: Counter[str] = Counter()
+        wake_ns = _WAKE_COST * self._recorder.event_ns
+        tally.overhead_ns += wake_ns * len(starts)
         for index, worker in enumerate(self._workers):
             sums = worker.account()
-            tally.overhead_ns += sums.overhead_ns / min(len(self._workers), self._cores)
             step_ns = sums.steps.step_ns
+            tally.overhead_ns += (sums.overhead_ns + wake_ns * len(step_ns)) / min(len(self._workers), self._cores)
             step = _overlap(starts, ends, sums.steps.end_ns - step_ns.astype(np.int64), sums.steps.end_ns)
             reset = _overlap(starts, ends, *sums.resets)
             stepping += step
