@@ -24,7 +24,8 @@ OWN = -3.0
 CPU_GAP_S = 0.05
 #: A pause counts as our cost only up to this. A busy system likes to switch processes at that system call.
 MAX_PAUSE_S = 0.0003
-_FULL_LOG = 40_000
+#: Summing the log has a fixed cost of a few ms, and holding this much of it takes a few MB.
+_FULL_LOG = 120_000
 _NEVER = 1e15
 
 
