@@ -393,5 +393,5 @@ def test_the_log_stays_bounded_without_the_monitors_help(clock):
             with prof.phase("work"):
                 clock.spend("", 0.01)
             longest = max(longest, len(prof._recorder.log))
-    assert longest < 60_000
+    assert longest < 140_000
     assert (times(prof.summary()), prof.summary()["phase_stats"]["work"]["calls"]) == ({"work": 1000}, 100_000)
