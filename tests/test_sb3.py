@@ -72,7 +72,10 @@ def test_planted_delays_come_back_within_two_points(position):
     summary = profiled.summary()
     found, steps = shares(summary), summary["env_steps"]
     assert sum(found.values()) == pytest.approx(100)
-    assert found["env_step"] == pytest.approx(share_of(summary, watch.ms["env"] + watch.ms["wrapper"]), abs=2)
+    # SB3's own layers take time too, which the stopwatch does not see.
+    unplanted_ms = steps * (layers(summary)["DummyVecEnv"] + layers(summary)["Monitor"])
+    env_ms = watch.ms["env"] + watch.ms["wrapper"] + unplanted_ms
+    assert found["env_step"] == pytest.approx(share_of(summary, env_ms), abs=2)
     assert found["env_reset"] == pytest.approx(share_of(summary, watch.ms["env_reset"]), abs=2)
     assert found["eval"] == pytest.approx(share_of(summary, evaluation.ms), abs=2)
     for measured_ms, planted in (
