@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import logging
 import os
-import re
 import sys
+import traceback
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 
+from rlprof_tracking.records.redaction import redact
 from rlprof_tracking.records.streams import write_safely
 
 logger = logging.getLogger("rlprof_tracking")
@@ -25,7 +26,8 @@ class Faults:
 
     def share(self, other: Faults) -> None:
         """From now on both have one record."""
-        self.notes, self._warned = other.notes, other._warned
+        self.notes = other.notes
+        self._warned = other._warned
 
     def warn(self, topic: str, message: str) -> None:
         if topic not in self._warned:
@@ -42,7 +44,7 @@ class Faults:
     def note(self, message: str, quietly: bool = False) -> None:
         """Keep with the run why something cannot be measured, and unless `quietly`, warn about it."""
         if message not in self._warned:
-            self.notes.append(message)
+            self.notes.append(redact(message))
         if quietly:
             self._warned.add(message)
         self.warn(message, message)
@@ -59,15 +61,21 @@ class Faults:
         except Exception as error:
             if ours and os.environ.get("RLPROF_STRICT") == "1":
                 raise
-            with suppress(ValueError):
-                logger.debug("rlprof: could not %s", action, exc_info=True)
+            _log_traceback(action)
             if note and action not in self._warned:
-                self.notes.append(f"could not {action} ({describe(error)})")
+                self.notes.append(redact(f"could not {action} ({describe(error)})"))
             self.warn_of(error, action, f"could not {action}")
             self._warned.add(action)
 
 
+def _log_traceback(action: str) -> None:
+    if logger.isEnabledFor(logging.DEBUG):
+        with suppress(ValueError):  # which is how logging fails when stderr is closed
+            logger.debug("rlprof: could not %s\n%s", action, redact(traceback.format_exc()))
+
+
 def log_warning(message: str) -> None:
+    message = redact(message)
     if logger.hasHandlers():
         with suppress(ValueError):  # which is how logging fails when stderr is closed
             logger.warning("rlprof: %s", message)
@@ -78,6 +86,6 @@ def log_warning(message: str) -> None:
 
 
 def describe(error: BaseException) -> str:
-    """One line, without the password that a URL in it may hold."""
-    text = re.sub(r"(?<=://)[^/\s]*@", "", " ".join(str(error).split()))
+    """One line, without the secrets that the error may quote."""
+    text = redact(" ".join(str(error).split()))
     return f"{type(error).__name__}: {text:.200}"

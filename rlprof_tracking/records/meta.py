@@ -10,6 +10,7 @@ from typing import Any, TypedDict
 import msgspec
 
 from rlprof_tracking.records.keys import safe_name
+from rlprof_tracking.records.redaction import redact_setting
 
 FORMAT_VERSION = 1
 STATUSES = ("running", "finished", "stopped", "interrupted", "failed")
@@ -50,6 +51,7 @@ class RunMeta:
     budget: dict[str, float] = field(default_factory=dict)
     target: dict[str, int] = field(default_factory=dict)  #: the `env_steps` or `updates` at which the run would end
     target_return: float | None = None
+    price_per_hour: float | None = None
     notes: list[str] = field(default_factory=list)  #: what could not be measured, and why
     trackers: dict[str, dict[str, Any]] = field(default_factory=dict)  #: where each tracker's copy of the run is
 
@@ -88,9 +90,13 @@ def _check_sizes(value: object) -> None:
 
 
 def plain_settings(settings: Mapping[str, object]) -> dict[str, Any]:
-    """The numbers, flags and strings among `settings`, as JSON holds them, under names that trackers accept."""
+    """The numbers, flags and strings among `settings`, as JSON holds them, under names that trackers accept.
+
+    Secrets are hidden.
+    """
     plain: dict[str, Any] = {}
-    for name, value in settings.items():
+    for name, given in settings.items():
+        value = redact_setting(name, given) if isinstance(given, (str, numbers.Real)) else None
         if isinstance(value, (str, bool)):
             plain[safe_name(name)] = value
         elif isinstance(value, numbers.Integral):
