@@ -39,7 +39,7 @@ class Series:
 
 def _without_samples(window: Window) -> Window:
     roles = {name: _without_samples(role) for name, role in window.roles.items()}
-    return replace(window, trails=(), stalls=(), roles=roles)
+    return replace(window, trails=(), stalls=(), last_returns=(), roles=roles)
 
 
 class History:

@@ -18,7 +18,7 @@ class ReturnPoint(NamedTuple):
 
     wall_ns: int
     env_steps: int
-    episodes: int  #: how many the mean is of
+    episodes: int  #: how many the mean is of; 0 says that the run has no mean at this moment
     mean: float
 
 

@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-from collections import Counter, defaultdict
+from collections import Counter, defaultdict, deque
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, fields, replace
 from typing import Annotated, Any
 
 import msgspec
 
-from rlprof_tracking.records.returns import MAX_WINDOW_POINTS, ReturnPoint, thin
+from rlprof_tracking.records.returns import EPISODES_IN_MEAN, MAX_WINDOW_POINTS, ReturnPoint, thin
 from rlprof_tracking.records.trails import Stall, Trail, longest
 
 #: Bins of `Window.step_hist` per doubling of the step time, which keeps a percentile within 2.2 %.
@@ -40,6 +40,7 @@ class Window:
     core_ns: Count = 0  #: wall time × usable cores
     overhead_ns: Count = 0  #: what the profiler itself cost
     restart_ns: Count = 0  #: what it cost between two calls of the training, which is not in `wall_ns`
+    suspended_ns: Count = 0  #: time in which the process was stopped, which is not in `wall_ns`
     env_steps: Count = 0
     env_calls: Count = 0  #: steps of the outermost env; one call of a vector env is several env steps
     updates: Count = 0
@@ -69,6 +70,8 @@ class Window:
     peaks: Mapping[str, Count] = field(default_factory=dict)  #: maxima, not sums
     #: Some of the episodes' ends, and always the last. One from an env worker may lie before the window.
     returns: tuple[ReturnPoint, ...] = ()
+    #: The returns of the last episodes, at most `EPISODES_IN_MEAN`. `None` stands for one that was no number.
+    last_returns: tuple[float | None, ...] = ()
     #: With their times in ns. Small ones are stored late, so only a sum of many windows is complete.
     trails: tuple[tuple[Trail, Count], ...] = ()
     stalls: tuple[Stall, ...] = ()
@@ -91,7 +94,7 @@ class Window:
         window = msgspec.convert(data, cls)
         if not all(isinstance(alert.get("rule"), str) for alert in window.alerts):
             raise ValueError("an alert has no rule")
-        if not all(point.episodes > 0 and max(map(abs, point)) < 2.0**200 for point in window.returns):
+        if not all(point.episodes >= 0 and max(map(abs, point)) < 2.0**200 for point in window.returns):
             raise ValueError("a return is out of range")
         # msgspec leaves the defaults on the class, where `vars` misses them.
         return replace(window, roles={role: replace(inner, roles={}) for role, inner in window.roles.items()})
@@ -109,6 +112,7 @@ class WindowSum:
         self._tables: dict[str, dict[str, Any]] = {name: {} for name in _TABLES}
         self._peaks: dict[str, int] = {}
         self._returns: list[ReturnPoint] = []
+        self._last_returns: deque[float | None] = deque(maxlen=EPISODES_IN_MEAN)
         self._trails: Counter[Trail] = Counter()
         self._stalls: list[Stall] = []
         self._roles: defaultdict[str, WindowSum] = defaultdict(WindowSum)
@@ -116,6 +120,7 @@ class WindowSum:
 
     def add(self, window: Window) -> None:
         self._add_returns(window.returns)
+        self._last_returns.extend(window.last_returns)
         self._add_sampled(window)
         amounts = vars(window)
         for name in _COUNTS:
@@ -148,7 +153,7 @@ class WindowSum:
         """The sum so far, without alerts."""
         last = self._last
         amounts: dict[str, Any] = {**self._counts, **{name: dict(table) for name, table in self._tables.items()}}
-        amounts.update(peaks=dict(self._peaks), returns=tuple(self._returns))
+        amounts.update(peaks=dict(self._peaks), returns=tuple(self._returns), last_returns=tuple(self._last_returns))
         amounts.update(trails=tuple(self._trails.items()), stalls=tuple(self._stalls))
         amounts.update(roles={role: total.total() for role, total in self._roles.items()})
         return Window(last.rank, last.step, last.unix_ms, last.warmup, **amounts)

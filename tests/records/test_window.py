@@ -1,0 +1,24 @@
+import json
+
+from rlprof_tracking.records.returns import ReturnPoint
+from rlprof_tracking.records.window import Window, add_windows
+
+
+def stored_and_read(window):
+    return Window.from_json(json.loads(json.dumps(window.to_json())))
+
+
+def test_suspended_time_adds_up_beside_the_wall_time():
+    total = add_windows([Window(wall_ns=5, suspended_ns=70), Window(wall_ns=6, suspended_ns=30)])
+    assert (total.wall_ns, total.suspended_ns) == (11, 100)
+
+
+def test_a_sum_keeps_the_last_hundred_returns():
+    first = Window(last_returns=tuple(map(float, range(80))))
+    second = Window(last_returns=(None,) * 30)
+    assert add_windows([first, second]).last_returns == (*range(10, 80), *[None] * 30)
+
+
+def test_returns_that_were_no_number_are_stored():
+    window = Window(wall_ns=5, returns=(ReturnPoint(3, 1, 0, 0.0),), last_returns=(1.5, None))
+    assert stored_and_read(window) == window
