@@ -2,27 +2,36 @@
 
 from __future__ import annotations
 
-import functools
 import operator
-import weakref
-from collections.abc import Callable
-from contextlib import AbstractContextManager, nullcontext
 from threading import get_ident
 from types import TracebackType
 from typing import TYPE_CHECKING, Any, SupportsFloat, TypeVar
 
-from rlprof_tracking.adapters.host import ProfilerHost
-from rlprof_tracking.adapters.results import ShowsRun
-from rlprof_tracking.live.hooks import Hooks, Loop, OptionArguments, can_watch, compiled_as, plain_settings, running
+import rlprof_tracking.adapters  # noqa: F401  (which registers them)
+from rlprof_tracking.live.handle import RunHandle
+from rlprof_tracking.live.hooks import Hooks, running
+from rlprof_tracking.live.hosts import ProfilerHost
+from rlprof_tracking.live.loop import Loop
+from rlprof_tracking.live.options import OptionArguments
+from rlprof_tracking.live.session import Session
+from rlprof_tracking.live.stopping import exit_at_a_step
+from rlprof_tracking.measure.envs.layers import can_watch
+from rlprof_tracking.measure.patch.hiding import compiled_as
+from rlprof_tracking.measure.patch.references import Reference, refer_to
 from rlprof_tracking.measure.timing.phases import Phase, check_name, no_phase
+from rlprof_tracking.measure.timing.spans import Span
+from rlprof_tracking.measure.timing.timers import Timers
+from rlprof_tracking.records.meta import plain_settings
 
 if TYPE_CHECKING:
+    from contextlib import AbstractContextManager
+
     from typing_extensions import Unpack
 
 Env = TypeVar("Env")
 
 
-class Profiler(ShowsRun):
+class Profiler(RunHandle):
     """Profiles the thread that starts it. Starting it again continues the same run.
 
     ```python
@@ -44,22 +53,31 @@ class Profiler(ShowsRun):
         return self._hooks
 
     def __setstate__(self, hooks: Hooks) -> None:
-        self._hooks, self._phases = hooks, hooks.phases
-        self._envs: list[Callable[[], Any]] = []  # for the next start; weak where possible
+        self._hooks = hooks
+        self._envs: list[Reference] = []  # to be watched at the next start
         self._settings: dict[str, Any] = {}
-        self._steps: int | None = None
+        self._counts_steps = False
+
+    @property
+    def _session(self) -> Session | None:
+        return self._hooks.run.session if self._hooks.is_running else None
 
     def start(self) -> Profiler:
         """For code that cannot use `with`."""
         hooks = self._hooks
         if hooks.is_running:
             raise RuntimeError("this profiler is already running")
-        with hooks.start(Loop(settings=self._settings, marked=self._phases)):
-            if self._steps is not None:
-                hooks.count("env_steps", lambda: self._steps or 0)
-            for env in [reference() for reference in self._envs]:
-                if env is not None:
+        with hooks.start(Loop(settings=self._settings, is_hand_written=True)):
+            session = self._session
+            assert session is not None
+            session.counts.script_steps = 0 if self._counts_steps else None
+            for reference in self._envs:
+                if (env := reference()) is not None:
                     hooks.watch_env(env)
+            self._envs = []
+            hooks.on_end(lambda: self._envs.extend(session.envs.references()))
+            if hooks.run.options.enforces_budget:
+                exit_at_a_step(hooks)
             ProfilerHost(hooks)
         return self
 
@@ -75,8 +93,9 @@ class Profiler(ShowsRun):
     @compiled_as(no_phase)
     def phase(self, name: str) -> Phase:
         """A context manager, or decorator, that books its time to `name`. In other threads it does nothing."""
+        hooks = self._hooks
         try:
-            return self._phases[name]
+            return Phase(hooks.timers, hooks.marked[name])
         except TypeError:
             check_name(name)
             raise
@@ -87,9 +106,8 @@ class Profiler(ShowsRun):
             raise TypeError(f"watch_env needs an env with step(), and reset() or num_envs; got {type(env).__name__}")
         if self._hooks.is_running:
             self._hooks.watch_env(env)
-            self._envs = [_reference(watched) for watched in self._hooks.envs]
-        elif not any(env is reference() for reference in self._envs):
-            self._envs.append(_reference(env))
+        else:
+            self._envs.append(refer_to(env))
         return env
 
     def step(self, n: int = 1) -> None:
@@ -97,19 +115,18 @@ class Profiler(ShowsRun):
         n = operator.index(n)
         if n < 0:
             raise ValueError(f"n must be 0 or more, got {n}")
-        if self._steps is None:
-            self._steps = 0
-            if self._hooks.is_running:
-                self._hooks.count("env_steps", lambda: self._steps or 0)
-        self._steps += n
-        if self._hooks.before_step is not None:
+        self._counts_steps = True
+        if (session := self._session) is not None:
+            session.counts.script_steps = (session.counts.script_steps or 0) + n
             self._hooks.before_step()
 
     def episode(self, return_: SupportsFloat) -> None:
         """Record a training episode's return. Once this has been called, those of watched envs no longer count."""
         if isinstance(return_, str):
             raise TypeError(f"an episode's return must be a number, got {return_!r}")
-        self._hooks.episode(float(return_))
+        value = float(return_)
+        if (session := self._session) is not None and not self._hooks.is_evaluating():
+            session.returns.add_from_script(value)
 
     def describe(self, **settings: object) -> None:
         """Record settings that a hand-written loop knows, such as `algorithm`, `seed` and `precision`."""
@@ -121,50 +138,47 @@ class Profiler(ShowsRun):
         return self._hooks.should_stop()
 
 
-def _reference(env: Any) -> Callable[[], Any]:
-    try:
-        return weakref.ref(env)
-    except TypeError:  # it has slots
-        return lambda: env
-
-
 @compiled_as(no_phase)
 def phase(name: str) -> Phase:
     """Marks a phase of the profiler that is running on this thread, and does nothing if there is none.
 
     Use it as a context manager or as a decorator. Inside code that torch.compile traces it does nothing.
     """
-    if not isinstance(name, str):
-        check_name(name)
-    return _ambient_phase(name)
+    check_name(name)
+    return _AmbientPhase(name)
 
 
 class _AmbientPhase(Phase):
     """Looks for the profiler at each use, since a decorator is made long before."""
 
+    __slots__ = ("_name",)
+
     def __init__(self, name: str) -> None:
-        check_name(name)
-        self.name = name
-        self._entered: dict[int, list[Phase | None]] = {}
+        self._name = name
+        self._timers = _NO_TIMERS
+
+    def _find_profiler(self) -> bool:
+        if (hooks := running.get(get_ident())) is not None:
+            self._timers = hooks.timers
+            self._span = hooks.marked[self._name]
+        return hooks is not None
 
     def __enter__(self) -> None:
-        thread = get_ident()
-        if thread in running:
-            inner = running[thread].phases[self.name]
-            self._entered.setdefault(thread, []).append(inner)
-            inner.__enter__()
-        elif self._entered.get(thread):
-            self._entered[thread].append(None)
+        if self._find_profiler():
+            super().__enter__()
 
-    def __exit__(self, kind: Any, error: Any, traceback: Any) -> None:
-        entered = self._entered.get(get_ident())
-        if entered and (inner := entered.pop()) is not None:
-            inner.__exit__(kind, error, traceback)
+    @property
+    def name(self) -> str:
+        return self._name
+
+    def for_call(self) -> Phase:
+        return _AmbientPhase(self._name)
 
     @compiled_as(no_phase)
-    def body(self, awaits: bool) -> AbstractContextManager[None]:
+    def for_suspendable(self, awaits: bool) -> AbstractContextManager[None]:
         hooks = running.get(get_ident())
-        return nullcontext() if hooks is None else hooks.phases[self.name].body(awaits)
+        found = Phase(hooks.timers, hooks.marked[self._name]) if hooks else Phase(_NO_TIMERS, Span(self._name))
+        return found.for_suspendable(awaits)
 
 
-_ambient_phase = functools.lru_cache(maxsize=256)(_AmbientPhase)
+_NO_TIMERS = Timers()

@@ -1,6 +1,11 @@
-"""An adapter for each framework, which tells `live.hooks.Hooks` what that framework's functions mean.
+"""An adapter for each framework, which tells the profiler what that framework's functions mean.
 
-An adapter imports no framework at its top. It has `WAKES`, the modules whose import makes it needed, and
-`attach(host, module)`, by which `rlprof run` adds it to a script. With `WAKES_IN_PROFILER`, a running `Profiler` does
-too. `host` finds the adapters by itself. The files without `WAKES` are their helpers.
+Importing this package registers them all. An adapter imports no framework at its top, and of the profiler only
+`live.for_adapters`.
 """
+
+import importlib
+import pkgutil
+
+for _module in pkgutil.iter_modules(__path__):
+    importlib.import_module(f"{__name__}.{_module.name}")

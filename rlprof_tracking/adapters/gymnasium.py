@@ -1,41 +1,39 @@
-"""A hand-written loop around Gymnasium's envs, under `rlprof run`."""
+"""Gymnasium's envs, and under `rlprof run`, a hand-written loop around them."""
 
 from __future__ import annotations
 
-import sys
-from collections.abc import Callable
-from types import FrameType, ModuleType
-from typing import TYPE_CHECKING, Any
+from types import ModuleType
+from typing import Any
 
-from rlprof_tracking.live.hooks import is_env, variables_of
-
-if TYPE_CHECKING:
-    from rlprof_tracking.adapters.launch import Launch
-
-WAKES = ("gymnasium",)
-
-_MAX_ENVS = 64
+from rlprof_tracking.live.for_adapters import Adapter, Launch, Library, Original, PoolClass, register
 
 
-def attach(launch: Launch, gymnasium: ModuleType) -> None:
-    def notice_env(original: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+def _attach(launch: Launch, gymnasium: ModuleType) -> None:
+    def notice_env(original: Original, env: object, /, *args: Any, **kwargs: Any) -> Any:
         """Nearly every env calls Gymnasium's own `reset` from its own, which shows us the outermost layer."""
-        hooks = launch.fallback
-        if hooks is not None and not hooks.is_resetting and len(hooks.envs) < _MAX_ENVS:
-            with hooks.guard("watch the env", note=True):
-                if hooks := launch.hooks_for_env():
-                    hooks.watch_env(outermost_layer(sys._getframe(1), args[0]))
-        return original(*args, **kwargs)
+        with launch.guard("watch the env", note=True):
+            if hooks := launch.hooks_for_env():
+                hooks.watch_env(env, is_called=True)
+        return original(env, *args, **kwargs)
 
     for cls in (gymnasium.Env, gymnasium.vector.VectorEnv, gymnasium.vector.AsyncVectorEnv):
         launch.patches.function(cls.reset, notice_env)
 
 
-def outermost_layer(frame: FrameType | None, env: Any) -> Any:
-    """Of those whose step or reset has led to `frame`, a call of `env`."""
-    while frame is not None:
-        if frame.f_code.co_name in ("reset", "step", "step_wait") and is_env(caller := variables_of(frame).get("self")):
-            has_space = hasattr(caller, "action_space") or hasattr(caller, "possible_agents")
-            env = caller if has_space else env
-        frame = frame.f_back
-    return env
+_ASYNC_VECTOR_ENV = PoolClass(
+    "gymnasium.AsyncVectorEnv",
+    pipes="parent_pipes",
+    state="_state.value",
+    idle_state="default",
+    stepping_methods=("step_async", "step_wait", "reset_async", "reset_wait"),
+    other_methods=("call_async", "set_attr"),
+)
+# With PettingZoo, SuperSuit and Shimmy, which are built on it.
+_LIBRARY = Library(
+    packages=("gymnasium", "pettingzoo"),
+    inner_env_attributes=("aec_env", "par_env", "gym_env"),
+    env_list_attributes=("vec_envs",),
+    return_recorders=("gymnasium.RecordEpisodeStatistics",),
+    pools=(_ASYNC_VECTOR_ENV,),
+)
+register(Adapter(_LIBRARY, wakes_on=("gymnasium",), attach=_attach))

@@ -1,30 +1,26 @@
-"""skrl's sequential and step trainers, on torch and on JAX."""
+"""skrl's sequential and step trainers, on torch and on JAX. Before version 2, a configuration is a dict."""
 
 from __future__ import annotations
 
 from types import ModuleType
 from typing import Any
 
-from rlprof_tracking.adapters.host import Host, Training, devices_of, note_gpu, settings_of
-from rlprof_tracking.live.hooks import Hooks, Loop, Span
-
-WAKES, WAKES_IN_PROFILER = ("skrl.trainers.torch", "skrl.trainers.jax"), True
+from rlprof_tracking.adapters.trainers import follow_returns, note_gpu, setting, settings_of
+from rlprof_tracking.live.for_adapters import Adapter, Hooks, Host, Library, Loop, Span, Training, register
 
 _SETTINGS = ("rollouts", "learning_epochs", "mini_batches", "batch_size", "learning_starts", "discount_factor")
-_TRAINER = {
-    "env._unwrapped._reset_idx?": Span("env_reset"),  # Isaac Lab's envs reset inside their step
-    "eval": Span("eval"),
-}
+_ENV_RESET = {"env._unwrapped._reset_idx?": Span("env_reset")}  # Isaac Lab's envs reset inside their step
 _AGENT = {
     "act": Span("inference"),
     "record_transition": Span("buffer_add", within=("other",)),
-    "update": Span("update", updates=1),
     "write_checkpoint": Span("checkpoint"),
     "write_tracking_data": Span("logging"),
 }
+_UPDATE = Span("update", updates=1)
+_SAMPLE = Span("buffer_sample", within=("update",))
 
 
-def attach(host: Host, trainers: ModuleType) -> None:
+def _attach(host: Host, trainers: ModuleType) -> None:
     for cls in (trainers.SequentialTrainer, trainers.Trainer):
         host.follow_calls(cls.train, _begin, lambda trainer: True)
     host.follow_steps(trainers.StepTrainer.train, _begin)
@@ -32,27 +28,27 @@ def attach(host: Host, trainers: ModuleType) -> None:
 
 def _begin(hooks: Hooks, trainer: Any) -> Training:
     agents = list(trainer.agents) if isinstance(trainer.agents, (list, tuple)) else [trainer.agents]
-    first, training = agents[0], Training(hooks)
+    first = agents[0]
     memories = [memory for agent in agents for memory in _memories(agent) if memory is not None]
     buffer_size = sum(memory.memory_size * memory.num_envs for memory in memories) or None
     is_jax = hasattr(first.device, "platform")
     loop = Loop(
         "skrl",
-        devices=None if is_jax else devices_of(first.device),
+        device=None if is_jax else first.device,
         settings=settings_of(first, first.cfg, _SETTINGS, buffer_size=buffer_size),
         writers=lambda: [getattr(agent, "writer", None) for agent in agents],
     )
-    with hooks.enter(loop):
-        hooks.progress(None, "env_steps", trainer.cfg.timesteps * trainer.env.num_envs)
+    training = Training(hooks)
+    with hooks.start(loop):
+        hooks.after(agents[-1], "post_interaction", training.break_off_if_asked, "stop training")
         hooks.watch_env(trainer.env, only_step=True)
-        hooks.time_all(trainer, _TRAINER)
+        hooks.progress(None, "env_steps", (setting(trainer.cfg, "timesteps") or 0) * trainer.env.num_envs)
+        hooks.time(trainer, {**_ENV_RESET, "eval": Span("eval")})
         for memory in memories:
-            hooks.time_all(memory, {"sample": Span("buffer_sample", within=("update",))})
+            hooks.time(memory, {"sample": _SAMPLE})
         for agent in agents:
-            hooks.time_all(agent, _AGENT)
-            read = hooks.follow_returns(lambda agent=agent: getattr(agent, "_track_rewards", ()))  # type: ignore[misc]
-            hooks.after(agent, "record_transition", read, "read the returns")
-        hooks.after(agents[-1], "post_interaction", training.break_off_if_asked, "stop the training")
+            hooks.time(agent, {**_AGENT, "update" if hasattr(agent, "update") else "_update": _UPDATE})
+            follow_returns(hooks, agent, "_track_rewards")
         note_gpu(hooks, first.device.platform if is_jax else first.device)
     return training
 
@@ -60,3 +56,7 @@ def _begin(hooks: Hooks, trainer: Any) -> Training:
 def _memories(agent: Any) -> list[Any]:
     """A multi-agent has one for each of its agents."""
     return [getattr(agent, "memory", None), *(getattr(agent, "memories", None) or {}).values()]
+
+
+_TRAINERS = ("skrl.trainers.torch", "skrl.trainers.jax")
+register(Adapter(Library(("skrl",), has_training_loop=True), _TRAINERS, _attach, in_profiler=True))

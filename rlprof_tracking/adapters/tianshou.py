@@ -1,17 +1,18 @@
-"""Tianshou's trainers."""
+"""Tianshou's trainers, from version 2."""
 
 from __future__ import annotations
 
 from types import ModuleType
 from typing import Any
 
-from rlprof_tracking.adapters.host import Host, Training, devices_of, note_gpu, settings_of
-from rlprof_tracking.live.hooks import Hooks, Loop, Span
+import numpy as np
 
-WAKES, WAKES_IN_PROFILER = ("tianshou.trainer",), True
+from rlprof_tracking.adapters.trainers import note_gpu, settings_of
+from rlprof_tracking.live.for_adapters import Adapter, Hooks, Host, Library, Loop, Span, Training, register
 
 _SETTINGS = ("batch_size", "epoch_num_steps", "collection_step_num_env_steps", "test_step_num_episodes")
-_LOGGING, _CHECKPOINT = Span("logging"), Span("checkpoint")
+_LOGGING = Span("logging")
+_CHECKPOINT = Span("checkpoint")
 _TRAINER = {
     "algorithm._update": Span("update", updates=1),
     "_collect_test_episodes": Span("eval"),
@@ -33,44 +34,48 @@ _COLLECTOR = {
 }
 
 
-def attach(host: Host, module: ModuleType) -> None:
+def _attach(host: Host, module: ModuleType) -> None:
     host.follow_calls(module.Trainer.run, _begin, lambda trainer: not trainer.params.resume_from_log)
     host.follow_steps(module.Trainer.execute_epoch, _begin)
 
 
 def _begin(hooks: Hooks, trainer: Any, *_: object, **__: object) -> Training:
-    params, algorithm = trainer.params, trainer.algorithm
+    params = trainer.params
+    algorithm = trainer.algorithm
     collector = getattr(params, "training_collector", None)  # offline training has none
     device = next((parameter.device for parameter in algorithm.parameters()), "cpu")
     training = Training(hooks)
     loop = Loop(
         "tianshou",
-        counts_episodes=True,
-        devices=devices_of(device),
+        device=device,
         settings=settings_of(algorithm, params, _SETTINGS, buffer_size=collector and collector.buffer.maxsize),
         writers=lambda: [getattr(params.logger, "writer", None)],
     )
 
     def count(stats: Any) -> None:
         hooks.add("env_steps", stats.n_collected_steps)
-        for value in stats.returns:
-            hooks.episode(float(value.sum()))
+        hooks.episodes([float(np.sum(value)) for value in stats.returns])
 
     def stop_if_asked(result: Any) -> None:
         """The trainer's flag is overwritten from this result."""
         if training.should_stop():
-            hooks.patches.method(result, "is_training_done", lambda *_: True)
+            hooks.around(result, "is_training_done", lambda *_: True, "stop training")
 
-    with hooks.enter(loop):
-        hooks.time_all(trainer, _TRAINER)
-        hooks.after(trainer, "_training_step", stop_if_asked, "stop the training")
+    with hooks.start(loop):
+        hooks.time(trainer, _TRAINER)
+        hooks.after(trainer, "_training_step", stop_if_asked, "stop training")
         hooks.progress(None, "env_steps" if collector else "updates", params.max_epochs * params.epoch_num_steps)
         note_gpu(hooks, device)
         if collector is None:
-            hooks.time_all(trainer, {"_buffer.sample": _COLLECTOR["buffer.sample"]})
+            hooks.time(trainer, {"_buffer.sample": _COLLECTOR["buffer.sample"]})
         else:
-            hooks.watch_env(collector.env, only_step=True)
-            hooks.time_all(collector, _COLLECTOR)
+            hooks.watch_env(collector.env, only_step=True, is_read=False)
+            hooks.time(collector, _COLLECTOR)
             if hooks.after(trainer, "_collect_training_data", count, "count steps and returns"):
                 hooks.add("env_steps", 0)
     return training
+
+
+# Each of a vector env's workers holds an env, if it is in this process.
+_LIBRARY = Library(("tianshou",), has_training_loop=True, env_list_attributes=("workers.env",))
+register(Adapter(_LIBRARY, ("tianshou.trainer",), _attach, in_profiler=True))

@@ -14,22 +14,30 @@ NS_PER_HOUR = 3.6e12
 _SETTINGS = ("algorithm", "seed", "precision")
 
 
+def held_ns(window: Window) -> int:
+    """How long the hardware was held. That may be billed also while the process is suspended."""
+    return window.wall_ns + window.suspended_ns
+
+
 def compute_report(ranks: Sequence[Window], meta: RunMeta) -> dict[str, Any]:
     """Hours are those for which the hardware was held, busy or not."""
-    job, first = add_windows(ranks), ranks[0]
+    job = add_windows(ranks)
+    first = ranks[0]
     report: dict[str, Any] = {
-        "wall_hours": first.wall_ns / NS_PER_HOUR,
+        "wall_hours": held_ns(first) / NS_PER_HOUR,
         "cpu_cores": meta.cores * meta.world_size,
-        "cpu_core_hours": job.core_ns / NS_PER_HOUR,
+        "cpu_core_hours": job.core_ns * (held_ns(job) / job.wall_ns if job.wall_ns else 1) / NS_PER_HOUR,
         "busy_cpu_core_hours": sum(job.phase_cpu_ns.values()) / NS_PER_HOUR,
         "env_steps": job.env_steps,
         "steps_per_s": steps_per_s(ranks) if meta.counts_steps else None,
+        "suspended_hours": first.suspended_ns / NS_PER_HOUR or None,
         "updates": first.updates,
         "updates_per_s": first.updates / first.wall_ns * 1e9 if first.wall_ns else None,
         "peak_host_memory_mb": sum(window.peaks.get("host_peak_bytes", 0) for window in ranks) / 1e6 or None,
     }
     if job.gpu_held_ns:
-        hours, util = job.gpu_held_ns / NS_PER_HOUR, gpu_util(job)
+        hours = job.gpu_held_ns / NS_PER_HOUR
+        util = gpu_util(job)
         report.update(
             gpu_model=", ".join(sorted({str(gpu["name"]) for gpu in meta.gpus if gpu.get("name")})) or None,
             gpu_count=len(meta.gpus) or None,
@@ -61,7 +69,7 @@ def spending(ranks: Sequence[Window]) -> dict[str, float]:
     """In the units of a budget."""
     return {
         "gpu_hours": sum(window.gpu_held_ns for window in ranks) / NS_PER_HOUR,
-        "wall_hours": ranks[0].wall_ns / NS_PER_HOUR,
+        "wall_hours": held_ns(ranks[0]) / NS_PER_HOUR,
         "cost": sum(ranks[0].cost.values()),
     }
 

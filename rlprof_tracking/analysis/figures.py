@@ -13,6 +13,8 @@ from rlprof_tracking.records.meta import RunMeta
 from rlprof_tracking.records.window import HIST_BINS_PER_OCTAVE, Window, add_windows
 
 _ROUNDING = 1e-4
+#: From this idle fraction on, what holds a GPU back matters more than what takes longest.
+_IDLE_GPU_PCT = 25.0
 
 
 def figures(ranks: Sequence[Window], meta: RunMeta) -> dict[str, Any]:
@@ -38,6 +40,8 @@ def figures(ranks: Sequence[Window], meta: RunMeta) -> dict[str, Any]:
         "waiting_pct": _thread_pct(window, "blocked"),
         "cpu_contention_pct": _thread_pct(window, "ready"),
     }
+    if ranks[0].suspended_ns:
+        result["suspended_ms"] = ranks[0].suspended_ns / 1e6
     if window.tokens:
         result["tokens"] = window.tokens
         result["tokens_per_s"] = sum(rank.tokens / rank.wall_ns * 1e9 for rank in ranks if rank.wall_ns)
@@ -54,7 +58,8 @@ def figures(ranks: Sequence[Window], meta: RunMeta) -> dict[str, Any]:
 
 def _role(job: Window, name: str, meta: RunMeta) -> dict[str, Any]:
     """Times add up over its processes. `held_pct` is the share of the job's time that goes to it or waits for it."""
-    role, held_pct = job.roles[name], percent(job.held_ns.get(name, 0), job.wall_ns)
+    role = job.roles[name]
+    held_pct = percent(job.held_ns.get(name, 0), job.wall_ns)
     result = figures([role], meta)
     if not role.wall_ns:
         return {"processes": None, "held_pct": held_pct, **dict.fromkeys(result), "phase_stats": {}}
@@ -116,9 +121,10 @@ def _phases(window: Window, util: float | None, on_gpu: bool, to_ms: float) -> d
     parts = phases.stats.get("update", {}).get("parts")
     if parts and (forward := time_ms["update"] - sum(parts.values())) > _ROUNDING * time_ms["update"]:
         phases.stats["update"]["parts"] = {"forward": forward, **parts}
+    goes_by_waste = on_gpu and util is not None and 100 - util >= _IDLE_GPU_PCT
     result = {
-        "bottleneck_phase": phases.bottleneck,
-        "bottleneck_basis": phases.basis,
+        "bottleneck_phase": phases.bottleneck if goes_by_waste else phases.slowest,
+        "bottleneck_basis": phases.basis if goes_by_waste else "time",
         "slowest_phase": phases.slowest,
         "phase_stats": phases.stats,
     }

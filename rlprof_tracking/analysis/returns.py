@@ -7,7 +7,7 @@ from bisect import bisect_left
 from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
-from rlprof_tracking.analysis.compute import NS_PER_HOUR
+from rlprof_tracking.analysis.compute import NS_PER_HOUR, held_ns
 from rlprof_tracking.records.returns import LEAST_EPISODES, spread
 from rlprof_tracking.records.window import Window
 
@@ -20,7 +20,7 @@ _MAX_HIGHS = 8192
 class Progress(NamedTuple):
     """Rank 0 at the end of an episode, since the start of the run."""
 
-    wall_ns: float
+    wall_ns: float  #: for which the hardware had been held
     env_steps: float
     gpu_ns: float
     cost: float
@@ -35,7 +35,10 @@ class LearningCurve:
     def __init__(self, windows: Iterable[Window] = ()) -> None:
         self.points: list[Progress] = []
         self.highs: list[Progress] = []
-        self._wall_ns = self._env_steps = self._gpu_ns = self._cost = 0.0
+        self._wall_ns = 0.0
+        self._env_steps = 0.0
+        self._gpu_ns = 0.0
+        self._cost = 0.0
         self._is_priced = True
         for window in windows:
             self.add(window)
@@ -44,8 +47,10 @@ class LearningCurve:
         cost = sum(window.cost.values())
         self._is_priced &= bool(window.cost) or not window.wall_ns
         for wall_ns, env_steps, episodes, mean in window.returns:
+            if not episodes:  # the returns were no numbers
+                continue
             # The offsets are negative where a worker tells late of an episode that ended in an earlier window.
-            share = min(wall_ns / window.wall_ns, 1.0) if window.wall_ns else 1.0
+            share = min(wall_ns / held_ns(window), 1.0) if window.wall_ns else 1.0
             point = Progress(
                 wall_ns=max(self._wall_ns + wall_ns, 0),
                 env_steps=max(self._env_steps + env_steps, 0),
@@ -63,7 +68,7 @@ class LearningCurve:
         if len(self.highs) > _MAX_HIGHS:
             # By the logarithm, so that an early target is found as well, for its size, as a late one.
             self.highs = spread(self.highs, _MAX_HIGHS // 2, lambda point: math.log1p(point.wall_ns))
-        self._wall_ns += window.wall_ns
+        self._wall_ns += held_ns(window)
         self._env_steps += window.env_steps
         self._gpu_ns += window.gpu_held_ns
         self._cost += cost
@@ -89,7 +94,7 @@ def spent_in_all(ranks: Sequence[Window]) -> dict[str, Any]:
     """By the keys of `SPENDING`. Costs in several currencies have no sum."""
     return {
         "env_steps": sum(window.env_steps for window in ranks) or None,
-        "wall_hours": ranks[0].wall_ns / NS_PER_HOUR,
+        "wall_hours": held_ns(ranks[0]) / NS_PER_HOUR,
         "gpu_hours": sum(window.gpu_held_ns for window in ranks) / NS_PER_HOUR or None,
         "cost": sum(ranks[0].cost.values()) if len(ranks[0].cost) == 1 else None,
     }
@@ -97,8 +102,9 @@ def spent_in_all(ranks: Sequence[Window]) -> dict[str, Any]:
 
 def spent_at(point: Progress, ranks: Sequence[Window]) -> dict[str, Any]:
     """What the whole job had spent by then. The other ranks are taken to have kept pace with rank 0."""
-    first, whole = ranks[0], spent_in_all(ranks)
-    share = point.wall_ns / first.wall_ns if first.wall_ns else 1.0
+    first = ranks[0]
+    whole = spent_in_all(ranks)
+    share = point.wall_ns / held_ns(first) if first.wall_ns else 1.0
     step_share = point.env_steps / first.env_steps if first.env_steps else share
     gpu_share = point.gpu_ns / first.gpu_held_ns if first.gpu_held_ns else share
     return {

@@ -17,8 +17,11 @@ from rlprof_tracking.records.window import add_windows
 
 
 def summarise(meta: RunMeta, history: History) -> dict[str, Any]:
-    ranks, steady = history.totals(), history.steady_totals(meta.framework)
-    result, spots, findings = figures(ranks, meta), hotspots(add_windows(ranks)), find(meta, history)
+    ranks = history.totals()
+    steady = history.steady_totals(meta.framework)
+    result = figures(ranks, meta)
+    spots = hotspots(add_windows(ranks))
+    findings = find(meta, history)
     summary: dict[str, Any] = {
         "format_version": FORMAT_VERSION,
         "name": meta.name,

@@ -11,8 +11,8 @@ _TIE_PCT = 4.0
 _MOSTLY = 0.5
 #: The training thread is starved from this share of the time without a core.
 STARVED_PCT = 15.0
-#: From this idle fraction on, what holds a GPU back matters more than what takes longest.
-_IDLE_GPU_PCT = 25.0
+#: A run that uses this much of its cores has no room for others to starve it.
+_FULL_PCT = 75.0
 
 Figures = Mapping[str, Any]
 
@@ -21,16 +21,14 @@ def device_kind(figures: Figures) -> str:
     return "GPU" if "gpu_idle_fraction_pct" in figures else "CPU"
 
 
-def bottleneck(figures: Figures) -> str | None:
-    """The phase to shorten. Unlike `bottleneck_phase`, never one that only leaves more of a CPU's cores idle."""
-    is_idle_gpu = (figures.get("gpu_idle_fraction_pct") or 0) >= _IDLE_GPU_PCT
-    phase: str | None = figures["bottleneck_phase" if is_idle_gpu else "slowest_phase"]
-    return phase
+def competes_with_itself(figures: Figures) -> bool:
+    """Whether it is the run's own threads and workers for which the training thread waits."""
+    return bool((figures.get("cpu_util_pct") or 0) >= _FULL_PCT)
 
 
 def verdict(figures: Figures, cores: float, hotspots: Sequence[Figures], findings: Sequence[Figures]) -> list[str]:
     """`cores` are the usable ones of one process."""
-    if (phase := bottleneck(figures)) is None:
+    if (phase := figures["bottleneck_phase"]) is None:
         return ["Nothing has been measured yet."]
     where = _where(figures, phase, hotspots)
     if role := figures.get("bottleneck_role"):
@@ -53,7 +51,8 @@ def gain(finding: Figures) -> str:
 
 def _where(figures: Figures, phase: str, hotspots: Sequence[Figures]) -> str:
     shares = {name: stats["time_fraction_pct"] for name, stats in figures["phase_stats"].items()}
-    text, slowest = f"{phase}, {shares[phase]:.0f} % of the time", figures["slowest_phase"]
+    text = f"{phase}, {shares[phase]:.0f} % of the time"
+    slowest = figures["slowest_phase"]
     if phase != slowest and shares[slowest] - shares[phase] >= _TIE_PCT:
         longest = f"{slowest} takes {shares[slowest]:.0f} % of the time"
         return f"{longest}, but the GPU waits most in {phase} ({shares[phase]:.0f} %)"
@@ -72,13 +71,15 @@ def _where(figures: Figures, phase: str, hotspots: Sequence[Figures]) -> str:
 
 
 def _hardware(figures: Figures, cores: float) -> str:
-    idle, contention = figures["idle_fraction_pct"], figures.get("cpu_contention_pct") or 0
+    idle = figures["idle_fraction_pct"]
+    contention = figures.get("cpu_contention_pct") or 0
     if device_kind(figures) == "GPU":
         text = "the GPU's idle fraction is unknown" if idle is None else f"the GPU is idle {idle:.0f} % of the time"
     elif idle is None:
         text = "the CPU's use is unknown"
     else:
         text = f"{cores * (1 - idle / 100):.1f} of {cores:g} {'core is' if cores == 1 else 'cores are'} in use"
-    if contention >= STARVED_PCT:
-        text += f", and the run is starved: it waits for a core {contention:.0f} % of the time"
-    return text
+    if contention < STARVED_PCT:
+        return text
+    cause = "its own threads and processes compete" if competes_with_itself(figures) else "the run is starved"
+    return f"{text}, and {cause}: it waits for a core {contention:.0f} % of the time"

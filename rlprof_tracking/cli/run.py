@@ -10,10 +10,11 @@ import sys
 from pathlib import Path
 from types import ModuleType
 
-from rlprof_tracking.adapters.launch import Launch
+import rlprof_tracking.adapters  # noqa: F401  (which registers them)
 from rlprof_tracking.cli.output import warn
 from rlprof_tracking.cli.profiler_flags import add_profiler_flags, profiler_options
-from rlprof_tracking.live import options
+from rlprof_tracking.live.launch import Launch
+from rlprof_tracking.measure.sampler.sources import keep_source
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -28,7 +29,8 @@ def execute(args: argparse.Namespace) -> int:
     # argparse hands a "--" among the module's arguments, and all after it, to the positional.
     words = [*args.module, *args.script] if is_module else args.script[args.script[:1] == ["--"] :]
     if words[:1] == ["-m"]:
-        is_module, words = True, words[1:]
+        is_module = True
+        words = words[1:]
     if not words:
         raise ValueError("name a script or -m MODULE to run")
     target = words[0]
@@ -38,10 +40,8 @@ def execute(args: argparse.Namespace) -> int:
     if not is_module and not Path(target).is_file():
         hint = "; give the script itself, without the interpreter" if Path(target).name.startswith("python") else ""
         raise ValueError(f"there is no script {target!r}{hint}")
-    options.overrides.update(profiler_options(args))
-    options.check_options({})
 
-    launch = Launch([sys.executable, "-m", "rlprof_tracking", *sys.argv[1:]])
+    launch = Launch(profiler_options(args), [sys.executable, "-m", "rlprof_tracking", *sys.argv[1:]])
     launch.install()
     sys.argv = words
     failure: BaseException | None = None
@@ -73,6 +73,7 @@ def _run_as_main(target: str, is_module: bool) -> None:
         runpy._run_module_as_main(target)  # type: ignore[attr-defined]  # what `python -m` calls
     else:
         main.__file__ = os.path.abspath(target)
+        keep_source(main.__file__)
         exec(compile(Path(target).read_bytes(), main.__file__, "exec", dont_inherit=True), vars(main))
 
 

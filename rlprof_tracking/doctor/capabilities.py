@@ -12,7 +12,7 @@ from typing import Any
 from rlprof_tracking.measure import host
 from rlprof_tracking.measure.clock import Clock
 from rlprof_tracking.measure.gpu.nvml import Gpu
-from rlprof_tracking.measure.timing.timers import calibrate
+from rlprof_tracking.measure.timing.timers import timer_cost_ns
 
 # What it enables, the distributions that provide it, and our extra.
 _OPTIONAL = (

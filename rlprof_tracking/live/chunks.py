@@ -34,7 +34,8 @@ def _users_runs(trackers: Iterable[Tracker]) -> frozenset[tuple[str, str]]:
 
 def remember(model: object, publisher: Publisher) -> None:
     """Call this as a call of the training ends, when every tracker has been joined."""
-    key, joined = id(model), _users_runs(sender.tracker for sender in publisher.trackers.senders)
+    key = id(model)
+    joined = _users_runs(sender.tracker for sender in publisher.trackers.senders)
     _latest.pop(key, None)
     if joined and not publisher.options.is_named:
         reference = weakref.ref(model, lambda _: _latest.pop(key, None))

@@ -3,61 +3,67 @@
 from __future__ import annotations
 
 import contextlib
-import math
 import random
 import threading
 import time
 from collections.abc import Callable
 from queue import Empty, SimpleQueue
 
-from rlprof_tracking.measure.meter import Meter
+from rlprof_tracking.live.session import Session
+from rlprof_tracking.measure.clock import Clock
+from rlprof_tracking.measure.suspensions import LOOK_EVERY_S, SuspensionWatch
 from rlprof_tracking.records.faults import Faults
 
 _TICK_S = 1.0
-_GPU_POLL_S = (0.1, 0.2)  # irregular, so that it cannot keep time with the loop or with NVML's own period
-_EARLY_NS = 3_000_000_000
+#: A budget is checked more often.
+_BUDGET_TICK_S = 0.1
+#: Irregular, so that the readings cannot keep time with the loop or with NVML's own period.
+_GPU_TICK_S = (0.1, 0.2)
+_FETCH_WAIT_S = 0.5
 _STOP = "stop"
+
+Request = str | threading.Event | None
 
 
 class Monitor:
-    """After each look at the meter it calls `on_tick`, with whether that look was asked for."""
+    """At each tick it polls the probes, closes the window if that is due, and calls `on_tick`.
+
+    That is told whether the tick was asked for.
+    """
 
     def __init__(
         self,
-        meter: Meter,
-        faults: Faults,
+        session: Session,
+        clock: Clock,
         interval_s: float,
+        has_budget: bool,
         on_tick: Callable[[bool], None],
-        has_gpus: Callable[[], bool],
+        faults: Faults,
     ) -> None:
-        self._has_gpus = has_gpus
-        self._meter, self._faults, self._interval_s, self._on_tick = meter, faults, interval_s, on_tick
-        self._now_ns = meter.recorder.clock.now_ns
+        self._session = session
+        self._meter = session.meter
+        self._clock = clock
+        self._interval_ns = round(interval_s * 1e9)
+        self._has_budget = has_budget
+        self._on_tick = on_tick
+        self._faults = faults
         self._random = random.Random(0)
-        self.tick_s = _TICK_S
         # Unlike an Event, this may be used from a signal handler.
-        self._requests: SimpleQueue[str | threading.Event] = SimpleQueue()
-        self._due_ns = self._started_ns = 0
-        self._early_look_ns = math.inf
+        self._requests: SimpleQueue[Request] = SimpleQueue()
+        self._due_ns = 0
         self._thread = threading.Thread(target=self._run, name="rlprof-monitor", daemon=True)
 
     @property
     def is_current(self) -> bool:
         return threading.current_thread() is self._thread
 
-    @property
-    def has_started(self) -> bool:
-        return self._thread.ident is not None
-
     def start(self) -> None:
-        self._started_ns = self._now_ns()
-        self._due_ns = self._started_ns + int(self._interval_s * 1e9)
-        self._early_look_ns = self._started_ns + _TICK_S * 1e9 / 2
+        self._due_ns = self._clock.now_ns() + self._interval_ns
         self._thread.start()
 
     def flush(self, timeout_s: float) -> None:
         """Close the open window, as a partial one unless it is due, and wait for the tick."""
-        if not self.is_current:
+        if self._thread.is_alive() and not self.is_current:
             done = threading.Event()
             self._requests.put(done)
             done.wait(timeout_s)
@@ -68,34 +74,47 @@ class Monitor:
             self._thread.join(timeout_s)
 
     def _run(self) -> None:
+        suspensions = SuspensionWatch() if self._clock.is_real else None
         cpu_ns = time.thread_time_ns()
-        while True:
-            tick_s = min(self.tick_s, self._random.uniform(*_GPU_POLL_S)) if self._has_gpus() else self.tick_s
-            request = None
-            with contextlib.suppress(Empty):
-                request = self._requests.get(timeout=max(min(tick_s, (self._due_ns - self._now_ns()) / 1e9), 0.001))
-            if request == _STOP:
-                return
+        while (request := self._wait_for_tick(suspensions)) != _STOP:
             with self._faults.guard("close a window"):
-                before, cpu_ns = cpu_ns, time.thread_time_ns()
-                self._meter.add_overhead(cpu_ns - before)
-                self._look(request)
+                self._meter.add_overhead(time.thread_time_ns() - cpu_ns)
+                cpu_ns = time.thread_time_ns()
+                self.tick(is_asked_for=request is not None)
                 self._on_tick(request is not None)
             if isinstance(request, threading.Event):
                 request.set()
 
-    def _look(self, request: object) -> None:
-        now_ns, interval_ns = self._now_ns(), int(self._interval_s * 1e9)
-        if now_ns >= self._due_ns:
-            self._due_ns = now_ns + interval_ns
+    def _wait_for_tick(self, suspensions: SuspensionWatch | None) -> Request:
+        tick_s = _BUDGET_TICK_S if self._has_budget else _TICK_S
+        if self._session.gpus.gpus:
+            tick_s = min(tick_s, self._random.uniform(*_GPU_TICK_S))
+        deadline = time.monotonic() + max(min(tick_s, (self._due_ns - self._clock.now_ns()) / 1e9), 0.001)
+        request = None
+        while request is None and (left_s := deadline - time.monotonic()) > 0:
+            with contextlib.suppress(Empty):
+                request = self._requests.get(timeout=min(left_s, LOOK_EVERY_S))
+            if suspensions is not None:
+                self._leave_out(suspensions)
+        return request
+
+    def _leave_out(self, suspensions: SuspensionWatch) -> None:
+        suspension, slept_ns = suspensions.look()
+        with self._faults.guard("close a window"):
+            if suspension is not None:
+                self._meter.leave_out(suspension)
+                self._due_ns += suspension.end_ns - suspension.start_ns
+            if slept_ns:
+                self._meter.close_window(partial=True, slept_ns=slept_ns)
+
+    def tick(self, is_asked_for: bool = False) -> None:
+        if self._clock.now_ns() >= self._due_ns:
+            if not is_asked_for:
+                self._session.envs.ask_for_fetch(min(_FETCH_WAIT_S, self._interval_ns / 1e9))
+            self._due_ns = self._clock.now_ns() + self._interval_ns
             self._meter.close_window()
-        elif isinstance(request, threading.Event):
+            self._session.follow_rewrites()
+        elif is_asked_for:
             self._meter.close_window(partial=True)
-        elif now_ns >= self._early_look_ns:
-            # A few early looks tell the bursts of rare slow calls that they have missed, while the run is short.
-            age_ns = now_ns - self._started_ns
-            self._early_look_ns = now_ns + age_ns if age_ns < _EARLY_NS else math.inf
-            self._meter.poll()
-            self._meter.collect()
         else:
             self._meter.poll()

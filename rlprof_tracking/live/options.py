@@ -9,15 +9,15 @@ import os
 import secrets
 import time
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, TypedDict
 from urllib.parse import urlsplit
 
 from rlprof_tracking.analysis.rules import parse_rule
-from rlprof_tracking.live.trial import current_trial
 from rlprof_tracking.measure.gpu.devices import parse_devices
 from rlprof_tracking.records.folder import META, read_meta
+from rlprof_tracking.records.redaction import redact_tags
 from rlprof_tracking.trackers.choose import check_choices
 
 
@@ -87,6 +87,8 @@ class OptionArguments(TypedDict, total=False):
 
 #: Options given to `rlprof run`, which take precedence over those in the script.
 overrides: dict[str, Any] = {}
+#: From the adapters. Each is given a profiler's options, and returns them with a framework's own defaults.
+framework_defaults: list[Callable[[dict[str, Any]], dict[str, Any]]] = []
 
 
 @dataclass(frozen=True)
@@ -109,6 +111,10 @@ class Options:
     tags: dict[str, str]
     verbose: int
 
+    def numbered(self, number: int) -> Options:
+        """For another run with the same options, in the folder `NAME-number`."""
+        return replace(self, run_dir=self.run_dir.with_name(f"{self.run_dir.name}-{number}"))
+
 
 def check_options(arguments: Mapping[str, Any]) -> Options:
     """Raises `TypeError`, `ValueError` or `ImportError`, naming the option."""
@@ -119,8 +125,8 @@ def check_options(arguments: Mapping[str, Any]) -> Options:
     given = {**arguments, **overrides}
     if "tags" in overrides:
         given["tags"] = {**(arguments.get("tags") or {}), **overrides["tags"]}
-    if (trial := current_trial()) is not None:
-        given = trial.with_defaults(given)
+    for with_defaults in framework_defaults:
+        given = with_defaults(given)
 
     def typed(name: str, kind: Any, what: str) -> Any:
         if given.get(name) is not None and not isinstance(given[name], kind):
@@ -151,7 +157,7 @@ def check_options(arguments: Mapping[str, Any]) -> Options:
         enforces_budget="budget" in overrides,
         price_per_hour=None if price is None else _checked_number("price_per_hour", price, zero_allowed=True),
         currency=typed("currency", str, "a string") or "",
-        tags={str(key): str(value) for key, value in tags.items()},
+        tags=redact_tags({str(key): str(value) for key, value in tags.items()}),
         verbose=int(typed("verbose", int, "0 or 1") or "verbose" not in given),
     )
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import threading
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -19,9 +19,9 @@ from rlprof_tracking.live.sinks.folder import FolderSink
 from rlprof_tracking.live.sinks.trackers import TrackerSink
 from rlprof_tracking.live.users_end import before_users_end
 from rlprof_tracking.measure.patch.patching import PatchSet
-from rlprof_tracking.measure.returns import RecentReturns
 from rlprof_tracking.records.faults import Faults
 from rlprof_tracking.records.folder import REPORT
+from rlprof_tracking.records.meta import RunMeta
 from rlprof_tracking.records.window import Window, add_windows
 from rlprof_tracking.report.terminal import print_summary
 from rlprof_tracking.trackers.base import Tracker
@@ -40,22 +40,26 @@ class Publisher:
     """Opened and completed any number of times. Only rank 0 has one."""
 
     def __init__(self, options: Options, faults: Faults) -> None:
-        self.options, self.faults = options, faults
+        self.options = options
+        self.faults = faults
         self.folder = FolderSink(options.run_dir, faults)
         self.trackers = TrackerSink(self.folder, faults, options.interval_s)
         self._alerts = AlertSink(options, faults)
         self._refresher = Refresher(self.folder, self.trackers, faults)
         self._patches = PatchSet(liftable=False)
-        self.is_open = self.has_steps = self.stop_wanted = False
+        self.stop_wanted = False  #: an alert or the budget has asked for it
         #: A framework has left a run that goes on. A tracker's run that ends now has all that it was opened for.
         self.is_between_trainings = False
         #: What ending one call of the training and starting the next have cost, since the last window.
         self.restart_ns = 0
-        self.recent_returns = RecentReturns()
         self._lock = threading.RLock()
         self._sinks: Sequence[Sink] = ()
         self._held: dict[bool, Window] = {}  # by whether they are warm-up
         self._booked_cpu_ns = 0
+        self._aim: tuple[int | None, str, float] | None = None
+        self._known_env: str | None = None
+        self._caught_up_s = 0.0
+        self._caught_up: set[object] = set()  # the senders at that time
 
     @property
     def run(self) -> Run:
@@ -64,9 +68,16 @@ class Publisher:
     def open(self) -> None:
         """Open the run, or take up a stored one."""
         self.folder.open()
-        meta, history, options = self.run.meta, self.run.history, self.options
-        meta.status, meta.budget, meta.tags = "running", options.budget, {**meta.tags, **options.tags}
-        self._feed, self.is_between_trainings = Feed(meta, history), False
+        meta = self.run.meta
+        history = self.run.history
+        options = self.options
+        meta.status = "running"
+        meta.budget = options.budget
+        meta.tags = {**meta.tags, **options.tags}
+        if options.target_return is not None:
+            meta.target_return = options.target_return
+        self.is_between_trainings = False
+        self._feed = Feed(meta, history)
         self._alerts.open(meta, self._feed)
         self._budget = BudgetSink(meta, history, options.price_per_hour or 0.0, self.faults)
         self.trackers.open()
@@ -75,7 +86,21 @@ class Publisher:
         self._sinks = (self.folder, self.trackers, self._alerts, self._budget, self._refresher)
         totals = history.totals()
         self._steps = {window.rank: window.step for window in totals}
-        self._unix_ms, self.has_steps, self.is_open = totals[0].unix_ms, bool(totals[0].env_steps), True
+        self._unix_ms = totals[0].unix_ms
+        self._has_stored_steps = bool(totals[0].env_steps)
+
+    def describe(self, fill: Callable[[RunMeta], None], is_first: bool = False) -> None:
+        """Let a session say what it knows of the run. It does so as it begins, and before each of its windows."""
+        meta = self.run.meta
+        if is_first:
+            self._known_env = _env_name(meta.env)
+        with self.faults.guard("describe the run"):
+            fill(meta)
+        meta.counts_steps |= self._has_stored_steps
+        if self._known_env and (env := _env_name(meta.env)) and env != self._known_env:
+            self.faults.note(f"this run began on {self._known_env} and went on with {env}; its figures mix the two")
+            self._known_env = None
+        self._take_aim()
 
     def connect(self, trackers: Sequence[Tracker]) -> None:
         with self._lock:
@@ -85,6 +110,15 @@ class Publisher:
                 self.folder.save()
                 self._patches.undo()
                 before_users_end(self._patches, self.trackers.users_ends(for_good=True), self.catch_up)
+
+    def is_behind(self, now_s: float) -> bool:
+        """Whether the trackers should catch up: unless they all did so less than a window ago."""
+        senders = set(self.trackers.senders)
+        if not senders or (now_s < self._caught_up_s + self.options.interval_s and senders <= self._caught_up):
+            return False
+        self._caught_up_s = now_s
+        self._caught_up = set(senders)
+        return True
 
     def catch_up(self, with_all: bool = False) -> None:
         """The user is about to end their run, after which it takes nothing more from us.
@@ -96,7 +130,7 @@ class Publisher:
         if not self._lock.acquire(timeout=_HASTY_WAIT_S):
             return
         try:
-            if not self.is_open or self.run.meta.status != "running":  # a resting run is completed instead
+            if self.run.meta.status != "running":  # a paused run is completed instead
                 return
             if not with_all:
                 self._patches.undo()  # one of these functions calls another
@@ -116,25 +150,35 @@ class Publisher:
             open_ns: The time that is in no window yet.
         """
         with self._lock:
-            if self.is_open:
-                self._refresher.refresh_if_due(warming_up)
-            return self.is_open and self._refresher.is_overdue(open_ns)
+            self._refresher.refresh_if_due(warming_up)
+            return self._refresher.is_overdue(open_ns)
 
-    def align_step(self, step: int) -> None:
-        """Set the step axis to the framework's own count, so that our curves lie beside the user's."""
-        self._steps[0] = step
+    def aim(self, step: int | None, unit: str, remaining: float) -> None:
+        """The loop means to make `remaining` more "env_steps" or "updates".
 
-    def aim(self, unit: str, amount: float) -> None:
-        """The loop means to make `amount` more "env_steps" or "updates"."""
+        Args:
+            step: The framework's own count. Our step axis follows it, so that our curves lie beside the user's.
+        """
+        self._aim = (step, unit, remaining)
+
+    def _take_aim(self) -> None:
+        """Once the run is open, and before the next window."""
+        if self._aim is None:
+            return
+        step, unit, remaining = self._aim
+        self._aim = None
+        if step is not None:
+            self._steps[0] = step
         done = sum(getattr(window, unit) for window in (self.run.history.totals()[0], *self._held.values()))
-        self.run.meta.target = {unit: done + int(amount)} if 0 < amount < float("inf") else {}
+        self.run.meta.target = {unit: done + int(remaining)} if 0 < remaining < float("inf") else {}
 
     def elapsed_ns(self) -> int:
         return self.run.history.totals()[0].wall_ns + self._held_ns()
 
     def take_cpu_ns(self) -> int:
         """What the sinks' threads have used since the last call."""
-        before, self._booked_cpu_ns = self._booked_cpu_ns, sum(sink.cpu_ns for sink in self._sinks)
+        before = self._booked_cpu_ns
+        self._booked_cpu_ns = sum(sink.cpu_ns for sink in self._sinks)
         return self._booked_cpu_ns - before
 
     def add(self, window: Window, unix_ms: int) -> None:
@@ -156,7 +200,8 @@ class Publisher:
         return sum(window.wall_ns for window in list(self._held.values()))
 
     def _release(self, partial: bool = False) -> None:
-        held, self._held = list(self._held.values()), {}
+        held = list(self._held.values())
+        self._held = {}
         for window in held:
             self._publish(replace(window, partial=partial or window is not held[-1]))
 
@@ -169,9 +214,12 @@ class Publisher:
         self._unix_ms = max(unix_ms, self._unix_ms + 1)
         window = replace(window, step=step, unix_ms=self._unix_ms)
         if window.rank == 0:
-            price, hours = self.options.price_per_hour, window.wall_ns / 3.6e12
+            price = self.options.price_per_hour
+            hours = (window.wall_ns + window.suspended_ns) / 3.6e12  # hardware is billed while it is held
             cost = {} if price is None else {self.options.currency: price * hours}
-            window, self.restart_ns = replace(window, cost=cost, restart_ns=self.restart_ns), 0
+            window = replace(window, cost=cost, restart_ns=self.restart_ns)
+            self.restart_ns = 0
+            self._has_stored_steps |= bool(window.env_steps)
         return window
 
     def _publish(self, window: Window) -> None:
@@ -189,10 +237,10 @@ class Publisher:
     def _keep_notes(self) -> None:
         self.run.meta.notes = list(dict.fromkeys([*self.run.meta.notes, *self.faults.notes]))
 
-    def check_budget(self, open_ns: int, unix_ms: int) -> None:
-        """`open_ns` is the time that is in no window yet."""
+    def check_budget(self, open_ns: int, open_steps: int, unix_ms: int) -> None:
+        """`open_ns` and `open_steps` are in no published window yet."""
         if self.run.meta.budget and not self.stop_wanted:
-            step = sum(self._steps.values())
+            step = sum(self._steps.values()) + open_steps
             if alert := self._budget.check(open_ns + self._held_ns(), step, unix_ms, self._feed.explain):
                 self.stop_wanted = True
                 self._alerts.notify(alert)
@@ -219,8 +267,11 @@ class Publisher:
                     with self.faults.guard(sink.name):
                         sink.finish(deadline)
             finally:
-                self.is_open = False
                 self._patches.undo()
                 self.folder.close(deadline)
         if self.options.verbose:
             print_summary(self.summary(), next((path for path in self.folder.files if path.name == REPORT), None))
+
+
+def _env_name(env: dict[str, Any]) -> str | None:
+    return env.get("id") or ", ".join(env.get("base_layers", ())) or None

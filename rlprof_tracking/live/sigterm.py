@@ -16,6 +16,7 @@ from typing import Any
 
 from rlprof_tracking.measure.patch.main_thread import Action, is_main_thread, native_action, on_main_thread
 from rlprof_tracking.measure.patch.patching import PatchSet, unpatched
+from rlprof_tracking.measure.patch.stubs import Original
 from rlprof_tracking.measure.sampler.cpu_timer import own_wakeup_fds
 
 
@@ -28,8 +29,10 @@ class Sigterm:
     """
 
     def __init__(self, on_fatal: Callable[[], bool], on_handled: Callable[[], None]) -> None:
-        self._on_fatal, self._on_handled = on_fatal, on_handled
-        self._wanted = self._waits = False
+        self._on_fatal = on_fatal
+        self._on_handled = on_handled
+        self._wanted = False
+        self._is_pending = False  # at the last check, a fatal SIGTERM had come
         self._theirs: Any = signal.SIG_DFL
         self._pythons_own: int | None = None  # the C function through which Python gets its signals
         self._pipe: tuple[int, int] | None = None
@@ -37,9 +40,9 @@ class Sigterm:
 
     def want(self, wanted: bool) -> None:
         """Any thread may call this. Only the main one can change Python's handlers, so it is told to."""
-        was_wanted, self._wanted = self._wanted, wanted
-        if wanted == was_wanted:
+        if wanted == self._wanted:
             return
+        self._wanted = wanted
         if is_main_thread():
             self._apply()
         elif not wanted and (self._pipe or self._is_installed()):
@@ -48,20 +51,20 @@ class Sigterm:
             on_main_thread(self._apply)
 
     def _apply(self) -> None:
-        self._step_out()
+        self._uninstall()
         if self._wanted:
             self._patches.everywhere(signal.getsignal, self._get)
             self._patches.everywhere(signal.signal, self._set)
-            self._step_in()
+            self._install()
 
-    def _get(self, original: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        handler = original(*args, **kwargs)
+    def _get(self, original: Original, /, *args: Any) -> Any:
+        handler = original(*args)
         return self._theirs if handler == self._handle else handler
 
-    def _set(self, original: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        previous = self._get(original, args, kwargs)
-        if args[0] == signal.SIGTERM:
-            self._step_in()
+    def _set(self, original: Original, number: int, handler: object) -> Any:
+        previous = self._get(original, number, handler)
+        if number == signal.SIGTERM:
+            self._install()
         return previous
 
     def _is_installed(self) -> bool:
@@ -70,9 +73,9 @@ class Sigterm:
     def _is_fatal(self) -> bool:
         return self._is_installed() and not callable(self._theirs)
 
-    def _step_in(self) -> None:
+    def _install(self) -> None:
         handler = unpatched(signal.getsignal)(signal.SIGTERM)
-        self._hear()
+        self._has_heard()
         if callable(handler):
             self._theirs = self._theirs if handler == self._handle else handler
             _replace_callable(self._handle)
@@ -83,7 +86,7 @@ class Sigterm:
             self._pythons_own = native_action(signal.SIGTERM)[0]
             self._listen()
 
-    def _step_out(self) -> None:
+    def _uninstall(self) -> None:
         self._patches.undo()
         if self._is_installed():
             if callable(self._theirs):
@@ -109,15 +112,16 @@ class Sigterm:
             if (theirs := signal.set_wakeup_fd(self._pipe[1], warn_on_full_buffer=False)) != -1:
                 signal.set_wakeup_fd(theirs)
 
-    def _hear(self) -> bool:
+    def _has_heard(self) -> bool:
         with contextlib.suppress(OSError):
             return self._pipe is not None and signal.SIGTERM in os.read(self._pipe[0], 4096)
         return False
 
     def check(self) -> None:
         """Call this now and then from another thread: it ends the process if SIGTERM has gone unhandled since."""
-        waits, self._waits = self._waits, self._hear() and self._is_fatal()
-        if waits and self._on_fatal():
+        was_pending = self._is_pending
+        self._is_pending = self._has_heard() and self._is_fatal()
+        if was_pending and self._on_fatal():
             os._exit(128 + signal.SIGTERM)
 
     def _handle(self, number: int, frame: FrameType | None) -> None:

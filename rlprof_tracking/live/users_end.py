@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable
 from typing import Any
 
-from rlprof_tracking.measure.patch.onlookers import hide_patches
+from rlprof_tracking.measure.patch.hiding import hide_patches
 from rlprof_tracking.measure.patch.patching import PatchSet
-from rlprof_tracking.measure.patch.stubs import Around
+from rlprof_tracking.measure.patch.stubs import Around, Original
 
 
 def before_users_end(
@@ -16,7 +16,7 @@ def before_users_end(
     """Until `patches` is undone, `act` comes before each of `ends`: a function, and the argument that names the run."""
 
     def act_first(users_run: object) -> Around:
-        def around(original: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        def around(original: Original, /, *args: Any, **kwargs: Any) -> Any:
             if any(value is users_run or (isinstance(value, str) and value == users_run) for value in args):
                 act()
             return original(*args, **kwargs)

@@ -1,4 +1,4 @@
-"""The clocks, in one place so that tests can replace them."""
+"""The clocks that measuring reads, in one place so that tests can replace them."""
 
 from __future__ import annotations
 
@@ -10,6 +10,11 @@ from dataclasses import dataclass
 @dataclass(frozen=True)
 class Clock:
     now_ns: Callable[[], int] = time.perf_counter_ns  #: never steps, and is the same in every process of a machine
-    now: Callable[[], float] = time.perf_counter  #: the same in seconds, which is cheaper to read and to compare
-    cpu_ns: Callable[[], int] = time.process_time_ns
+    now: Callable[[], float] = time.perf_counter  #: the same in seconds, which is cheaper to read and to add up
+    cpu_ns: Callable[[], int] = time.process_time_ns  #: a system call, so it is read rarely
     unix_ns: Callable[[], int] = time.time_ns  #: only labels windows, since it may step
+
+    @property
+    def is_real(self) -> bool:
+        """Instruments that ask the operating system for times fit no other clock."""
+        return self == Clock()

@@ -8,12 +8,11 @@ import platform
 import re
 import sys
 from pathlib import Path
+from typing import Any
 
-_LIBRARIES = (
-    "rlprof_tracking", "numpy", "torch", "jax", "gymnasium", "pettingzoo", "stable_baselines3", "sb3_contrib", "sbx",
-    "lightning", "pytorch_lightning", "ray", "transformers", "trl", "vllm", "skrl", "torchrl", "tianshou",
-    "envpool",
-)  # fmt: skip
+from rlprof_tracking.measure import libraries
+
+_BASE_LIBRARIES = ("rlprof_tracking", "numpy", "torch", "jax")
 _MEMBERSHIP = Path("/proc/self/cgroup")
 _QUOTA_FILES = ("cpu.max", "cpu.cfs_quota_us", "cpu.cfs_period_us")  # cgroup v2 has the first, v1 the others
 _SLURM = {"job_id": "SLURM_JOB_ID", "partition": "SLURM_JOB_PARTITION", "array_task_id": "SLURM_ARRAY_TASK_ID"}
@@ -41,7 +40,8 @@ def launched_ranks() -> int:
     runs = re.findall(r"(\d+)(?:\(x(\d+)\))?", os.environ.get("SLURM_STEP_TASKS_PER_NODE", ""))
     by_node = [int(tasks) for tasks, nodes in runs for _ in range(int(nodes or 1))]
     node = os.environ.get("SLURM_NODEID", "0")
-    return by_node[int(node)] or 1 if node.isdecimal() and int(node) < len(by_node) else 1
+    is_known = node.isdecimal() and int(node) < len(by_node)
+    return max(by_node[int(node)], 1) if is_known else 1
 
 
 def cgroup() -> str:
@@ -72,7 +72,8 @@ def _words(path: Path) -> list[str]:
 
 def versions() -> dict[str, str]:
     """Of Python and of the libraries that the run has loaded."""
-    loaded = {name: getattr(sys.modules.get(name), "__version__", None) for name in _LIBRARIES}
+    names = (*_BASE_LIBRARIES, *libraries.known("packages"))
+    loaded = {name: getattr(sys.modules.get(name), "__version__", None) for name in names}
     return {"python": platform.python_version(), **{name: str(value) for name, value in loaded.items() if value}}
 
 
@@ -80,6 +81,16 @@ def slurm() -> dict[str, str]:
     return {name: os.environ[variable] for name, variable in _SLURM.items() if variable in os.environ}
 
 
-def torch_settings() -> dict[str, int]:
-    torch = sys.modules.get("torch")
-    return {"torch_threads": torch.get_num_threads()} if torch and hasattr(torch, "get_num_threads") else {}
+def library_settings() -> dict[str, int | str]:
+    """How torch and JAX are set up, if the run uses them."""
+    settings: dict[str, int | str] = {}
+    if hasattr(torch := sys.modules.get("torch"), "get_num_threads"):
+        settings["torch_threads"] = torch.get_num_threads()  # type: ignore[union-attr]
+    if backends := started_jax_backends():
+        settings["jax_backends"] = ",".join(sorted(backends))
+    return settings
+
+
+def started_jax_backends() -> dict[str, Any]:
+    """By name. Asking JAX for them would start them, and many a library imports JAX without using it."""
+    return dict(getattr(sys.modules.get("jax._src.xla_bridge"), "_backends", {}))

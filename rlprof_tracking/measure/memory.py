@@ -1,4 +1,4 @@
-"""The resident memory of the process and its env workers."""
+"""The memory of the process and its env workers."""
 
 from __future__ import annotations
 
@@ -10,34 +10,39 @@ from pathlib import Path
 
 import psutil
 
+from rlprof_tracking.measure.open_window import OpenWindow
 from rlprof_tracking.measure.probe import Probe
-from rlprof_tracking.measure.tally import Tally
 
 
 class Memory(Probe):
-    name, ours = "memory", False
+    name = "memory"
+    ours = False
 
     def __init__(self, workers: Callable[[], Iterable[psutil.Process]]) -> None:
         self._workers = workers
+        self._process = psutil.Process()
+        self._peak_bytes = 0
 
     def start(self) -> None:
-        self._process = psutil.Process()
-        self._earlier_peak, self._peak = peak_bytes(), 0
+        self._earlier_peak_bytes = peak_bytes()
 
-    def poll(self, tally: Tally, now_ns: int) -> None:
-        self._now = self._process.memory_info().rss
-        self._peak = max(self._peak, self._now)
+    def poll(self, window: OpenWindow, now_ns: int) -> None:
+        self._latest = self._process.memory_info()
+        self._peak_bytes = max(self._peak_bytes, self._latest.rss)
 
-    def close_window(self, tally: Tally, end_ns: int) -> None:
+    def close_window(self, window: OpenWindow) -> None:
         # The system's record also holds what came before the run, so it counts only once the run has broken it.
-        if (peak := peak_bytes()) > self._earlier_peak:
-            self._peak = max(self._peak, peak)
-        workers = 0
+        if (record_bytes := peak_bytes()) > self._earlier_peak_bytes:
+            self._peak_bytes = max(self._peak_bytes, record_bytes)
+        workers = []
         for process in self._workers():
             with contextlib.suppress(psutil.Error):
-                workers += process.memory_info().rss
-        tally.peak("host_memory_bytes", self._now + workers)
-        tally.peak("host_peak_bytes", self._peak + workers)
+                workers.append(process.memory_info())
+        workers_bytes = sum(worker.rss for worker in workers)
+        window.peak("host_memory_bytes", self._latest.rss + workers_bytes)
+        window.peak("host_peak_bytes", self._peak_bytes + workers_bytes)
+        # An array that was made at the start takes resident memory as it is filled, but no more addresses.
+        window.peak("host_virtual_bytes", self._latest.vms + sum(worker.vms for worker in workers))
 
 
 def peak_bytes() -> int:

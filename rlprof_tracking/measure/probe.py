@@ -2,78 +2,36 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
-
-from rlprof_tracking.measure.tally import Tally
-from rlprof_tracking.measure.timing.ledger import Glance, Sums
+from rlprof_tracking.measure.open_window import OpenWindow
+from rlprof_tracking.measure.timing.laps import Lap
 
 
 class Probe:
     """Adds amounts to the open window. One that raises is dropped with a note, and the window survives.
 
-    The meter calls one method at a time, from any thread.
+    The meter calls one method at a time, from any thread, and goes through the probes in the order of their adding.
     """
 
     name: str  #: completes "could not measure ..."
     ours = True  #: false if it runs the code of others, whose errors are no bugs of ours
-    is_late = False  #: it closes a window after the others, since it reads what they have added
 
     def start(self) -> None:
         """The first window opens."""
 
-    def poll(self, tally: Tally, now_ns: int) -> None:
+    def poll(self, window: OpenWindow, now_ns: int) -> None:
         """At least once a second."""
 
-    def add_glances(self, glances: list[Glance]) -> None:
-        """Before the timers' log is accounted for."""
+    def add_lap(self, window: OpenWindow, lap: Lap) -> None:
+        """The timers have added another stretch of time to the window."""
 
-    def add_phases(self, tally: Tally, sums: Sums) -> None:
-        """The timers have accounted for another stretch of time."""
+    def close_window(self, window: OpenWindow) -> None:
+        """The window has had its last lap."""
 
-    def close_window(self, tally: Tally, end_ns: int) -> None:
-        pass
+    def forget_past(self) -> None:
+        """The windows so far have been thrown away, and the run begins now."""
 
     def finish(self) -> None:
-        """Before the last window."""
+        """The window that is about to close is the last."""
 
     def close(self) -> None:
         """After the last window."""
-
-
-class RunningTotal(Probe):
-    """A running total that the training loop keeps itself. `book` is told by how much it has grown in a window."""
-
-    ours = False
-
-    def __init__(self, name: str, total: Callable[[], float], book: Callable[[Tally, int], object]) -> None:
-        self.name, self.total, self._book = name, total, book
-        self.booked = 0
-
-    def start(self) -> None:
-        self.booked = int(self.total())
-
-    def close_window(self, tally: Tally, end_ns: int) -> None:
-        before, self.booked = self.booked, int(self.total())
-        self._book(tally, max(self.booked - before, 0))
-
-
-class Gauge(Probe):
-    """A level that the training loop knows, kept among the window's peaks."""
-
-    ours = False
-
-    def __init__(self, name: str, level: Callable[[], float]) -> None:
-        self.name, self._level = name, level
-
-    def close_window(self, tally: Tally, end_ns: int) -> None:
-        tally.peak(self.name, self._level())
-
-
-class LastWord(Probe):
-    """Calls `act` before the last window."""
-
-    def __init__(self, name: str, act: Callable[[], object]) -> None:
-        self.name, self._act = name, act
-
-    def finish(self) -> None:
-        self._act()

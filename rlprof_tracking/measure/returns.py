@@ -1,73 +1,170 @@
-"""Adds the ends of episodes to the open window, as a curve of the mean return."""
+"""Adds the ends of episodes to the open window, as a curve of the mean return.
+
+The mean is of the last 100 episodes. Those that end at one step have no order, so each of them stands in it with the
+mean of them all. A return that is no number holds its place among the 100, but has no part in the mean.
+"""
 
 from __future__ import annotations
 
 import math
 from collections import deque
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple
 
 import numpy as np
 
 from rlprof_tracking.measure.clock import Clock
-from rlprof_tracking.measure.probe import Probe, RunningTotal
+from rlprof_tracking.measure.counts import Counts
+from rlprof_tracking.measure.open_window import OpenWindow
+from rlprof_tracking.measure.probe import Probe
 from rlprof_tracking.measure.step_axis import StepAxis
-from rlprof_tracking.measure.tally import Tally
-from rlprof_tracking.measure.timing.ledger import Floats
+from rlprof_tracking.measure.timing.cpu_use import Floats, Ints
+from rlprof_tracking.records.faults import Faults
 from rlprof_tracking.records.returns import EPISODES_IN_MEAN, LEAST_EPISODES, MAX_WINDOW_POINTS, ReturnPoint, thin
 
+_LARGEST = 1e50
+_NOT_FINITE = "some episodes' returns were NaN or infinite; they are left out of episode_return"
 
+
+@dataclass
 class RecentReturns:
-    """What a run carries from one call of its training to the next."""
+    """What a run carries from one call of its training to the next. NaN stands for a return that was no number."""
 
-    def __init__(self) -> None:
-        self.values = np.zeros(0)
-        self.best_mean = -math.inf
-        self.come_from_envs = True
+    values: Floats = field(default_factory=lambda: np.zeros(0))
+    best_mean: float = -math.inf
+    come_from_script: bool = False
+
+    def restore(self, stored: Sequence[float | None]) -> None:
+        """For a run that is resumed. What this process has seen itself is more exact."""
+        if not len(self.values):
+            self.values = np.array([math.nan if value is None else value for value in stored])
+
+
+class Episodes(NamedTuple):
+    """Those that ended at one step."""
+
+    time_ns: int
+    steps: float  #: the run's count by then; NaN if only the time is known
+    size: int
+    numbers: int  #: how many of the returns are numbers
+    total: float  #: of those
 
 
 class Returns(Probe):
-    name, is_late = "episode returns", True
+    """Returns that the script gives prevail over all others. While a framework gives them, envs' are left out."""
 
-    def __init__(self, clock: Clock, steps: StepAxis, recent: RecentReturns, target: float | None) -> None:
-        self._now_ns, self._steps, self._recent, self._target = clock.now_ns, steps, recent, target
-        self.step_count: RunningTotal | None = None  #: if the loop counts its steps itself
+    name = "episode returns"
+
+    def __init__(
+        self, clock: Clock, counts: Counts, axis: StepAxis, recent: RecentReturns, target: float | None, faults: Faults
+    ) -> None:
+        self.envs_count = True
         self.has_heard_envs = False
-        self._ended: deque[tuple[int, float, float]] = deque()  # the time, the return, and the loop's count or NaN
-        self._batches: deque[Floats] = deque()  # with such rows
+        self._now_ns = clock.now_ns
+        self._counts = counts
+        self._axis = axis
+        self._recent = recent
+        self._target = target
+        self._faults = faults
+        self._batches: deque[Episodes] = deque()
+        self.is_for_owner = False  #: in a member of a job, whose owner makes the curve
 
-    def add_from_env(self, value: float, time_ns: int | None = None) -> None:
-        if self._recent.come_from_envs:
+    def add_from_env(self, values: Sequence[float] | Floats, time_ns: int) -> None:
+        if self.envs_count and not self._recent.come_from_script:
             self.has_heard_envs = True
-            self._ended.append((time_ns or self._now_ns(), value, math.nan))
+            self._add(values, time_ns, math.nan)
 
-    def add_from_loop(self, value: float | Floats) -> None:
-        """One return, or an array of them. From the first call on, the envs' own episodes no longer count."""
-        if self._recent.come_from_envs:
-            self._recent.come_from_envs = False
-            self._ended.clear()
-        now_ns, count = self._now_ns(), self.step_count.total() if self.step_count else math.nan
-        if isinstance(value, np.ndarray):
-            self._batches.append(np.column_stack(np.broadcast_arrays(float(now_ns), value, count)))
+    def add_from_framework(self, values: Sequence[float] | Floats) -> None:
+        if not self._recent.come_from_script:
+            self.envs_count = False
+            self._add(values, self._now_ns(), self._counts.steps())
+
+    def add_from_script(self, value: float) -> None:
+        if not self._recent.come_from_script:
+            self._recent.come_from_script = True
+            self._batches.clear()
+        self._add([value], self._now_ns(), self._counts.steps())
+
+    def add_from_member(self, episodes: Episodes) -> None:
+        if not self._recent.come_from_script:
+            self._batches.append(episodes._replace(steps=math.nan))
+
+    def _add(self, values: Sequence[float] | Floats, time_ns: int, steps: float) -> None:
+        if isinstance(values, np.ndarray):
+            numbers = values[np.abs(values) < _LARGEST]
+            total = float(numbers.sum(dtype=float))
         else:
-            self._ended.append((now_ns, value, count))
+            numbers = [value for value in values if abs(value) < _LARGEST]
+            total = sum(numbers)
+        if len(values):
+            self._batches.append(Episodes(time_ns, steps, len(values), len(numbers), total))
 
-    def close_window(self, tally: Tally, end_ns: int) -> None:
-        ended = np.array([self._ended.popleft() for _ in range(len(self._ended))]).reshape(-1, 3)
-        ended = np.vstack([ended, *(self._batches.popleft() for _ in range(len(self._batches)))])
-        ended = ended[np.abs(ended[:, 1]) < 1e50]  # which leaves out NaN too
-        times, values, counts = ended[np.argsort(ended[:, 0], kind="stable")].T
-        if not len(values):
+    def _take(self) -> list[Episodes]:
+        return [self._batches.popleft() for _ in range(len(self._batches))]
+
+    def take_for_owner(self) -> list[Episodes]:
+        return self._take() if self.is_for_owner else []
+
+    def close_window(self, window: OpenWindow) -> None:
+        batches = [] if self.is_for_owner else self._take()
+        if not batches:
             return
-        recent = self._recent
-        known = np.append(recent.values, values)
-        sizes = np.minimum(np.arange(len(recent.values), len(known)) + 1, EPISODES_IN_MEAN)
-        means = np.convolve(known, np.ones(EPISODES_IN_MEAN))[len(recent.values) : len(known)] / sizes
-        counted = (self.step_count.booked if self.step_count else 0) - counts
-        steps = tally.env_steps - np.where(np.isnan(counts), self._steps.since(times), np.maximum(counted, 0))
-        offsets = tally.wall_ns - np.maximum(end_ns - times, 0)
-        # Of very many episodes only a spread and the new highs can be among those that are stored.
-        highs = np.maximum.accumulate(np.append(recent.best_mean, np.where(sizes >= LEAST_EPISODES, means, -np.inf)))
-        is_spread = np.arange(len(means))[::-1] % (len(means) // MAX_WINDOW_POINTS + 1) == 0
-        rows = np.array([offsets, steps, sizes, means]).T[is_spread | (highs[1:] > highs[:-1])].tolist()
-        points = [ReturnPoint(round(offset), round(step), round(size), mean) for offset, step, size, mean in rows]
-        tally.episodes, tally.returns = len(values), thin(points, MAX_WINDOW_POINTS, recent.best_mean, self._target)
-        recent.values, recent.best_mean = known[-EPISODES_IN_MEAN:], float(highs[-1])
+        batches.sort(key=lambda batch: batch.time_ns)
+        times_ns, steps, sizes, numbers, totals = _join_simultaneous(np.array(batches, dtype=float))
+        if (numbers < sizes).any():
+            self._faults.note(_NOT_FINITE)
+        window.episodes = int(sizes.sum())
+
+        places = np.minimum(sizes, EPISODES_IN_MEAN).astype(np.int64)
+        batch_means = np.where(numbers > 0, totals / np.maximum(numbers, 1), math.nan)
+        values = np.repeat(batch_means, places)
+        known = np.append(self._recent.values, values)
+        episodes, means = _running_means(known, len(self._recent.values) + places.cumsum())
+        self._recent.values = known[-EPISODES_IN_MEAN:]
+        window.last_returns = [_stored(value) for value in values[-EPISODES_IN_MEAN:].tolist()]
+
+        counted_ago = np.maximum(self._counts.booked_steps - steps, 0)
+        steps_ago = np.where(np.isnan(steps), self._axis.since(times_ns), counted_ago)
+        offsets_ns = np.minimum(times_ns - window.start_ns, window.wall_ns)
+        window.returns = self._points(np.array([offsets_ns, window.env_steps - steps_ago, episodes, means]))
+
+    def _points(self, columns: Floats) -> list[ReturnPoint]:
+        """Of very many episodes only an even spread and the new highs can be among those that are stored."""
+        _, _, episodes, means = columns
+        best_before = self._recent.best_mean
+        highs = np.maximum.accumulate(np.append(best_before, np.where(episodes >= LEAST_EPISODES, means, -math.inf)))
+        self._recent.best_mean = float(highs[-1])
+        is_new_high = highs[1:] > highs[:-1]
+        is_in_spread = np.arange(len(means))[::-1] % (len(means) // MAX_WINDOW_POINTS + 1) == 0
+        rows = columns.T[is_in_spread | is_new_high].tolist()
+        points = [ReturnPoint(round(offset), round(step), round(count), mean) for offset, step, count, mean in rows]
+        return thin(points, MAX_WINDOW_POINTS, best_before, self._target)
+
+
+def _join_simultaneous(batches: Floats) -> tuple[Floats, ...]:
+    """The columns of `Episodes`, with one row for those that were told one by one at the same step."""
+    times_ns, steps, *amounts = batches.T
+    is_same_count = (steps[1:] == steps[:-1]) & (steps[1:] > 0)
+    firsts = np.flatnonzero(np.append(True, ~is_same_count))
+    return times_ns[firsts], steps[firsts], *(np.add.reduceat(column, firsts) for column in amounts)
+
+
+def _running_means(values: Floats, ends: Ints) -> tuple[Floats, Floats]:
+    """Before each of `ends`: how many of the last values are numbers, and their mean.
+
+    Once several in a row are no numbers, the run has diverged, and the earlier ones no longer speak for it.
+    """
+    is_number = ~np.isnan(values)
+
+    def sums_of_last(amounts: Floats, count: int) -> Floats:
+        return np.convolve(amounts, np.ones(count))[ends - 1]
+
+    counts = sums_of_last(is_number.astype(float), EPISODES_IN_MEAN)
+    counts *= sums_of_last(is_number.astype(float), LEAST_EPISODES) > 0
+    sums = sums_of_last(np.where(is_number, values, 0.0), EPISODES_IN_MEAN)
+    return counts, np.where(counts > 0, sums / np.maximum(counts, 1), 0.0)
+
+
+def _stored(value: float) -> float | None:
+    return None if math.isnan(value) else float(f"{value:.7g}")

@@ -1,4 +1,4 @@
-"""Walks stacks, also that of another thread."""
+"""Walks the stack of a thread, and reads its variables, without changing what the program does."""
 
 from __future__ import annotations
 
@@ -46,7 +46,8 @@ def variables_of(frame: FrameType) -> dict[str, Any]:
     Before Python 3.13, reading them leaves a snapshot on the frame, which keeps alive what the function deletes later.
     It is emptied, unless a debugger may write it back, or the function has handed it out as `locals()`.
     """
-    snapshot, code = frame.f_locals, frame.f_code
+    snapshot = frame.f_locals
+    code = frame.f_code
     variables = dict(snapshot)
     is_ours = sys.getrefcount(snapshot) <= _REFERENCES_OF_OURS and sys.gettrace() is None
     if type(snapshot) is dict and code.co_flags & inspect.CO_OPTIMIZED and is_ours:

@@ -4,43 +4,51 @@ from __future__ import annotations
 
 import numpy as np
 
+from rlprof_tracking.measure.open_window import OpenWindow
 from rlprof_tracking.measure.probe import Probe
-from rlprof_tracking.measure.tally import Tally
-from rlprof_tracking.measure.timing.ledger import Floats, Ints, Sums
+from rlprof_tracking.measure.timing.cpu_use import Floats, Ints
 
-_KNOTS_PER_BATCH = 2048
+_KNOTS_IN_LAP = 2048
 #: Env workers report late, so the axis reaches this far back before the window.
 _KEPT_NS = 30_000_000_000
 
 
 class StepAxis(Probe):
-    """Late probes that come after it may ask it about the window that is closing."""
+    """A line through some known points, the knots. Probes that come after it may ask it about the closing window."""
 
-    name, is_late = "when steps were made", True
+    name = "when steps were made"
 
     def __init__(self) -> None:
-        self._open: list[Floats] = []  # for each batch: times, and the timed steps of this window by then
-        self._timed = 0
-        self._knots = np.zeros((2, 0))  # times, and the steps from the end of the last window, which are 0 or less
+        self.calls = 0  #: of envs, since the start
+        self._window_calls = 0
+        self._new_times: list[Ints] = []
+        self._new_calls: list[Ints] = []  # how many the open window had by each of those times
+        self._times = np.zeros(0)
+        self._steps = np.zeros(0)  # counted from the end of the last window, so 0 or less
 
-    def add_phases(self, tally: Tally, sums: Sums) -> None:
-        if calls := len(starts := sums.steps.start_ns):
-            chosen = np.arange(calls - 1, -1, -(calls // _KNOTS_PER_BATCH + 1))[::-1]
-            self._open.append(np.array([starts[chosen], self._timed + (chosen + 1) * (sums.env_steps / calls)]))
-            self._timed += sums.env_steps
+    def add_calls(self, starts_ns: Ints) -> None:
+        """When envs were stepped."""
+        count = len(starts_ns)
+        chosen = np.arange(count - 1, -1, -(count // _KNOTS_IN_LAP + 1))[::-1]
+        self._new_times.append(starts_ns[chosen])
+        self._new_calls.append(self._window_calls + chosen + 1)
+        self._window_calls += count
+        self.calls += count
 
-    def close_window(self, tally: Tally, end_ns: int) -> None:
-        """The loop's own count of steps overrules that of the timers."""
-        start_ns = end_ns - tally.wall_ns
-        scale = np.array([[1.0], [tally.env_steps / max(self._timed, 1)]])
-        earlier = self._knots[:, self._knots[0] > start_ns - _KEPT_NS]
-        new = [batch * scale for batch in self._open]
-        self._knots = np.hstack([earlier, [[start_ns], [0]], *new, [[end_ns], [tally.env_steps]]])
-        self._knots[0] = np.maximum.accumulate(self._knots[0])
-        self._knots[1] -= tally.env_steps
-        self._open, self._timed = [], 0
+    def close_window(self, window: OpenWindow) -> None:
+        """The window's steps, whoever counted them, are spread over its calls."""
+        steps_in_call = window.env_steps / max(self._window_calls, 1)
+        recent = self._times > window.start_ns - _KEPT_NS
+        new_steps = [calls * steps_in_call for calls in self._new_calls]
+        times = np.concatenate([self._times[recent], [window.start_ns], *self._new_times, [window.end_ns]])
+        steps = np.concatenate([self._steps[recent], [0], *new_steps, [window.env_steps]])
+        self._times = np.maximum.accumulate(times)
+        self._steps = steps - window.env_steps
+        self._new_times = []
+        self._new_calls = []
+        self._window_calls = 0
 
-    def since(self, time_ns: Floats) -> Ints:
+    def since(self, times_ns: Floats) -> Ints:
         """The steps from each time to the end of the window. One that was under way had been made."""
-        steps: Floats = -np.interp(time_ns, self._knots[0], self._knots[1])
+        steps = -np.interp(times_ns, self._times, self._steps)
         return np.asarray(np.ceil(steps - 1e-6), np.int64)

@@ -1,134 +1,135 @@
-"""The part that runs inside an env's worker process."""
+"""The part that runs inside an env's worker process: it times the env there, and answers the trainer's requests."""
 
 from __future__ import annotations
 
-import math
+import pickle
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+from rlprof_tracking.measure import libraries
 from rlprof_tracking.measure.clock import Clock
 from rlprof_tracking.measure.envs import layers
-from rlprof_tracking.measure.envs.episodes import EpisodeWatch
-from rlprof_tracking.measure.patch.attributes import own
-from rlprof_tracking.measure.sampler.sightings import Sighting, Spotter
-from rlprof_tracking.measure.timing.ledger import Floats, as_array
-from rlprof_tracking.measure.timing.places import Event, Span
-from rlprof_tracking.measure.timing.recorder import Recorder
+from rlprof_tracking.measure.envs.description import env_id_of
+from rlprof_tracking.measure.envs.timed_env import TimedEnv, step_span
+from rlprof_tracking.measure.patch.attributes import has_method
+from rlprof_tracking.measure.patch.hiding import hide_patches
+from rlprof_tracking.measure.patch.patching import PatchSet
+from rlprof_tracking.measure.patch.stubs import Around, Original
+from rlprof_tracking.measure.sampler.samples import Sample, SampleReader
+from rlprof_tracking.measure.sampler.sampling import Sampler
+from rlprof_tracking.measure.timing.laps import Lap
+from rlprof_tracking.measure.timing.stopwatch import Section, Stopwatch
+from rlprof_tracking.measure.timing.timers import Timers
 
-# A trainer that was interrupted mid-step cannot tell us to stop, so we do when nobody has fetched this many entries.
-_ABANDONED_LOG = 2_000_000
-#: A worker whose timers may rest is nearly always waiting for the trainer, so most looks at it would find nothing.
-_RESTING_SLACK = 4
+#: A trainer that was interrupted mid-step cannot tell us to stop, so we do when it has not asked for so many steps.
+_ABANDONED_STEPS = 1_000_000
 
 
-class Wishes(NamedTuple):
-    """What the trainer asks of its workers. It travels as a plain tuple."""
-
-    token: int  #: tells one watch from the next
-    event_ns: float
+class Request(NamedTuple):
+    token: int  #: tells one watch of the env from the next
     workers: int
     hotspots: bool
-    steps: int | None = None  #: how many more steps or resets are to be timed, if not all
-    last: bool = False  #: afterwards nothing is left
+    libraries: tuple[libraries.Library, ...]
+    is_last: bool  #: afterwards nothing of ours is left in the worker
 
 
 @dataclass(frozen=True)
-class WorkerLog:
-    fresh: bool  #: this log does not continue the one before
-    log: Floats
-    events: list[Event]
-    timed_until_ns: int  #: after this the timers rested
-    until_ns: int
+class WorkerAnswer:
+    """All since the last one."""
+
+    lap: Lap
+    episodes: list[tuple[int, float]]  #: when each ended, and its return
+    samples: list[Sample]
     stacks: list[tuple[str, ...]]
     env_id: str | None
-    sightings: list[Sighting]
-    returns: list[tuple[float, int]]  #: with the times at which their episodes ended
     our_thread: int | None
 
 
 class _Watch:
-    def __init__(self, env: object, wishes: Wishes) -> None:
-        self.recorder = recorder = Recorder(Clock(), wishes.event_ns, reads_cpu=False)
-        self._watched = layers.watch(recorder, env, only_step=True)
-        env_id = getattr(own(self._watched.objects[-1], "spec"), "id", None)
-        self._env_id = env_id if isinstance(env_id, str) else None
-        self._fresh = True
-        self._rest_at = math.inf
-        self._rested_ns: int | None = None
-        recorder.chores.append(self._rest_if_due)
-        recorder.max_unchecked = 128
-        # A worker's timers run from colder caches than the trainer's, hence the half.
-        recorder.start(budget_share=0.5 / wishes.workers)
-        self._returns: list[tuple[float, int]] = []
-        self._episodes = EpisodeWatch(recorder, lambda value: self._returns.append((value, recorder.clock.now_ns())))
-        self._episodes.watch(env)
-        self._spotter = Spotter(recorder, lambda reason: None, wishes.workers)
-        if wishes.hotspots:
-            self._spotter.sampler.start()
+    def __init__(self, env: Any, request: Request) -> None:
+        self.token = request.token
+        self._stopwatch = Stopwatch(Clock())
+        self._timers = Timers()
+        self._hiding = PatchSet(liftable=False)
+        self._timed = TimedEnv(env, self._timers, sums_rewards=True)
+        self._env_id = env_id_of(layers.first_stack(env)[-1])
+        self._episodes: list[tuple[int, float]] = []
+        self._calls = 0  # since the last answer
+        step_timer = self._timed.step_timer(step_span(self._timed.name), has_results=True)
+        self._timers.patches.method(env, "step", self._noting_episodes(step_timer))
+        if has_method(env, "reset"):
+            self._timers.patches.method(env, "reset", self._noting_episodes(self._timed.reset_timer()))
+        hide_patches(self._hiding)
+        self._stopwatch.tasks.append(self._stop_if_abandoned)
+        self._stopwatch.start()
+        self._timers.stopwatches[self._stopwatch.thread] = self._stopwatch
+        # Outside the env's calls a worker only waits for the trainer.
+        self._sampler = Sampler(self._stopwatch, peers=request.workers, only_in_spans=True)
+        self._reader = SampleReader()
+        if request.hotspots:
+            self._sampler.start()
 
-    def stop(self) -> None:
-        self._spotter.sampler.stop()
-        self._episodes.close()
-        self.recorder.stop()
+    def _noting_episodes(self, timed: Around) -> Around:
+        env = self._timed
 
-    def _rest_if_due(self, entering: Span) -> bool:
-        recorder = self.recorder
-        if recorder.entered >= self._rest_at and not recorder.schedule.on:
-            self._rested_ns = recorder.clock.now_ns()
-            recorder.always.switch(False)
+        def call(original: Original, /, *args: Any, **kwargs: Any) -> Any:
+            self._calls += 1
+            result = timed(original, *args, **kwargs)
+            if env.ended or env.cut:
+                ended_ns = round(self._stopwatch.since_s * 1e9)
+                self._episodes += [(ended_ns, value) for value in (*env.ended, *env.cut)]
+                env.ended.clear()
+                env.cut.clear()
+            return result
+
+        return call
+
+    def _stop_if_abandoned(self, entering: Section) -> bool:
+        if self._calls > _ABANDONED_STEPS:
+            _stop_watching()
         return False
 
-    def hand_over(self, steps: int | None) -> WorkerLog:
-        """The log so far. Then `steps` more steps or resets are timed, or all."""
-        recorder, now_ns = self.recorder, self.recorder.clock.now_ns()
-        self._episodes.catch_up()
-        log = WorkerLog(
-            self._fresh,
-            as_array(recorder.take()),
-            recorder.events,
-            self._rested_ns or now_ns,
-            now_ns,
-            self._watched.stacks,
-            self._env_id,
-            self._spotter.take(),
-            self._returns,
-            self._spotter.sampler.watcher_id,
-        )
-        self._returns = []
-        self._spotter.sampler.slack = _RESTING_SLACK if steps else 1
-        if self._rested_ns:
-            recorder.always.switch(True)
-        self._fresh, self._rested_ns, self._rest_at = False, None, recorder.entered + (steps or math.inf)
-        return log
+    def answer(self) -> WorkerAnswer:
+        episodes = self._episodes
+        self._episodes = []
+        self._calls = 0
+        samples = self._reader.read(self._sampler.take(), self._timed.base_packages)
+        lap = self._stopwatch.lap()
+        return WorkerAnswer(lap, episodes, samples, self._timed.stacks, self._env_id, self._sampler.watcher_id)
+
+    def stop(self) -> None:
+        self._sampler.stop()
+        self._timers.stopwatches.clear()
+        self._timers.patches.undo()
+        self._hiding.undo()
 
 
 # A worker has one env, and nothing may be left on it.
-_watching: dict[int, _Watch] = {}
+_watches: list[_Watch] = []
 
 
-def serve(variables: list[tuple[str, object]], *request: Any) -> WorkerLog:
-    """Start timing the env if need be, and hand over the log so far.
+def serve(variables: list[tuple[str, object]], pickled_request: bytes) -> WorkerAnswer:
+    """Start timing the env if need be, and answer.
 
     Args:
         variables: Those of the worker's loop, among which is its env.
     """
-    wishes = Wishes(*request)
-    token = wishes.token
-    for other in [other for other in _watching if other != token]:
-        _forget(other)
-    if token not in _watching:
+    request: Request = pickle.loads(pickled_request)
+    if _watches and _watches[0].token != request.token:
+        _stop_watching()
+    if not _watches:
+        for library in request.libraries:
+            libraries.register(library)
         envs = [value for _, value in sorted(variables, key=lambda item: item[0] != "env") if layers.is_env(value)]
         if not envs:
             raise LookupError("no variable of the worker holds an env")
-        _watching[token] = _Watch(envs[0], wishes)
-        recorder = _watching[token].recorder
-        recorder.on_full = lambda: len(recorder.log) > _ABANDONED_LOG and _forget(token)
-    log = _watching[token].hand_over(wishes.steps)
-    if wishes.last:
-        _forget(token)
-    return log
+        _watches.append(_Watch(envs[0], request))
+    answer = _watches[0].answer()
+    if request.is_last:
+        _stop_watching()
+    return answer
 
 
-def _forget(token: int) -> bool:
-    _watching.pop(token).stop()
-    return True
+def _stop_watching() -> None:
+    while _watches:
+        _watches.pop().stop()

@@ -45,6 +45,7 @@ class RunMeta:
     env: dict[str, Any] = field(default_factory=dict)  #: see `_EnvFacts`; empty without an env
     #: algorithm, seed, env_id, hyperparameters
     settings: dict[str, str | bool | int | float] = field(default_factory=dict)
+    advice: dict[str, str] = field(default_factory=dict)  #: by the id of a finding, in the framework's own words
     versions: dict[str, str] = field(default_factory=dict)
     slurm: dict[str, str] = field(default_factory=dict)
     tags: dict[str, str] = field(default_factory=dict)

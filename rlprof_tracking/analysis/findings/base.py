@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from string import Template
 from typing import Any
 
 from rlprof_tracking.analysis.phases import percent
@@ -48,6 +49,10 @@ class Steady:
     figures: dict[str, Any]
     ranks: Sequence[Window]
     series: Sequence[Window]
+
+    def advice(self, finding: str, default: str, **values: object) -> str:
+        """What to change, in the framework's own words if its adapter has given any. `$name` stands for a value."""
+        return Template(self.meta.advice.get(finding, default)).safe_substitute(values)
 
     def phase(self, name: str) -> dict[str, Any]:
         stats: dict[str, Any] = self.figures["phase_stats"].get(name, {})

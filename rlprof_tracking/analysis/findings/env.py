@@ -15,7 +15,8 @@ def slow_layers(run: Steady) -> Iterator[Finding]:
     names = [layer["name"] for layer in env["wrappers"]]
     vector = run.meta.env.get("vector_layer")
     for index, layer in enumerate(env["wrappers"]):
-        name, ms = layer["name"], layer["overhead_ms"]
+        name = layer["name"]
+        ms = layer["overhead_ms"]
         share = run.share_pct("env_step") * layer["overhead_pct"] / 100
         repeated = env["kind"] == "serial" and vector in names[:index]
         each_ms = ms / (env["n_envs"] or 1) if repeated else ms
@@ -31,7 +32,8 @@ def slow_layers(run: Steady) -> Iterator[Finding]:
 
 
 def slow_reset(run: Steady) -> Iterator[Finding]:
-    share, ms = run.share_pct("env_reset"), run.call_ms("env_reset")
+    share = run.share_pct("env_reset")
+    ms = run.call_ms("env_reset")
     if share >= 15 and ms >= 1:
         seen = f"A reset takes {short(ms)} ms, {share:.0f} % of the run."
         fix = (
@@ -56,7 +58,7 @@ def serial_envs(run: Steady) -> Iterator[Finding]:
     if share >= 30 and inner_ms / n_envs >= 0.5 and spare >= 0.6:
         each = f"{short(inner_ms / n_envs)} ms a step"
         seen = f"{n_envs} envs of {each} run one after another, with {spare:.1f} cores idle."
-        fix = "Run the envs in subprocesses: make_vec_env(..., vec_env_cls=SubprocVecEnv) in SB3, or AsyncVectorEnv."
+        fix = run.advice("serial_envs", "Run the envs in subprocesses, as SubprocVecEnv and AsyncVectorEnv do.")
         # Envs that wait need no core meanwhile, so more of them than there are cores can overlap.
         cores_each = (run.phase("env_step").get("cpu_util_pct", run.phase("env_step")["avg_util_pct"]) or 0) / 100
         cores_each *= run.meta.cores
@@ -66,12 +68,14 @@ def serial_envs(run: Steady) -> Iterator[Finding]:
 
 
 def parallel_envs(run: Steady) -> Iterator[Finding]:
-    env, parts = run.figures.get("env"), run.parts_pct("env_step")
+    env = run.figures.get("env")
+    parts = run.parts_pct("env_step")
     if env is None or "transport" not in parts or not run.share_pct("env_step"):
         return
     ms = {part: env["total_overhead_ms"] * share / run.share_pct("env_step") for part, share in parts.items()}
     simulation, straggling, transport = (ms.get(part, 0.0) for part in ("simulation", "straggler_wait", "transport"))
-    vector, n_envs = str(run.meta.env.get("vector_layer")), env["n_envs"] or 1
+    vector = str(run.meta.env.get("vector_layer"))
+    n_envs = env["n_envs"] or 1
     if parts["transport"] >= 15 and transport > simulation:
         waited = simulation + straggling + transport
         if simulation * n_envs < waited:

@@ -6,10 +6,36 @@ import math
 from collections.abc import Iterator
 
 from rlprof_tracking.analysis.findings.base import Finding, Steady, speedup_without
+from rlprof_tracking.analysis.verdict import STARVED_PCT, competes_with_itself
 
 
 def thread_oversubscription(run: Steady) -> Iterator[Finding]:
-    threads, cores = run.meta.settings.get("torch_threads"), run.meta.cores
+    yield from list(_torch_threads(run)) or _other_threads(run)
+
+
+def _other_threads(run: Steady) -> Iterator[Finding]:
+    """Those of a BLAS or OpenMP pool, which torch's setting does not govern."""
+    threads = run.ranks[0].peaks.get("busy_threads", 0)
+    cores = run.meta.cores
+    contention = run.figures["cpu_contention_pct"] or 0
+    if threads <= math.ceil(cores) or contention < STARVED_PCT or not competes_with_itself(run.figures):
+        return
+    seen = (
+        f"The process keeps {threads} threads busy on {cores:g} usable {'core' if cores == 1 else 'cores'}, as a BLAS "
+        f"or OpenMP pool does, so the training thread waits for a core {contention:.0f} % of the time."
+    )
+    count = max(1, int(cores))
+    fix = (
+        f"Limit the pools: set OMP_NUM_THREADS={count}, OPENBLAS_NUM_THREADS={count} and MKL_NUM_THREADS={count} "
+        f"before Python starts, or call threadpoolctl.threadpool_limits({count})."
+    )
+    evidence = {"busy_threads": threads, "usable_cores": cores, "cpu_contention_pct": contention}
+    yield Finding("thread_oversubscription", "blas_threads", evidence, seen, fix, None)
+
+
+def _torch_threads(run: Steady) -> Iterator[Finding]:
+    threads = run.meta.settings.get("torch_threads")
+    cores = run.meta.cores
     util = run.figures["cpu_util_pct"] or 0.0
     workers = run.meta.env.get("n_envs", 0) if run.meta.env.get("kind") == "subprocess" else 0
     if not isinstance(threads, int) or threads < 2 or "roles" in run.figures:
@@ -31,8 +57,10 @@ def thread_oversubscription(run: Steady) -> Iterator[Finding]:
 
 
 def worker_threads(run: Steady) -> Iterator[Finding]:
-    threads, workers = run.ranks[0].peaks.get("worker_threads", 0), run.meta.env.get("n_envs") or 1
-    share, cores = run.share_pct("env_step"), run.meta.cores
+    threads = run.ranks[0].peaks.get("worker_threads", 0)
+    workers = run.meta.env.get("n_envs") or 1
+    share = run.share_pct("env_step")
+    cores = run.meta.cores
     if threads > 1 and threads * workers >= 2 * cores and share >= 25:
         seen = (
             f"Each of {workers} env workers keeps {threads} threads busy, on {cores:g} usable cores, as a BLAS or "
@@ -54,7 +82,8 @@ def worker_threads(run: Steady) -> Iterator[Finding]:
 
 
 def gpu_underused(run: Steady) -> Iterator[Finding]:
-    util, phase = run.figures.get("avg_gpu_util_pct"), run.figures["bottleneck_phase"]
+    util = run.figures.get("avg_gpu_util_pct")
+    phase = run.figures["bottleneck_phase"]
     if util is None or util >= 55 or phase is None:
         return
     share = run.share_pct(phase)

@@ -14,11 +14,14 @@ from rlprof_tracking.analysis.hotspots import Line, Trails, lines
 from rlprof_tracking.records.trails import Trail
 
 #: A line is a finding from this share of the run, if it costs this much for each call of the env.
-_HOT_PCT, _HOT_NS = 20.0, 50_000
+_HOT_PCT = 20.0
+_HOT_NS = 50_000
 #: A cause or a line explains a finding if it has this much of its time.
 _EXPLAINS = 0.4
 #: What a network costs is the work itself, and an env's step has rules of its own.
 _THE_WORK = re.compile(r"\.(forward|backward|step|step_wait|reset|predict|zero_grad)$|^(torch|jax)\.(compile$|[A-Z])")
+#: Native functions that work on Python's own objects.
+_NEVER_WAIT = ("sorted", "sort", "sum", "min", "max", "list", "tuple", "dict", "set", "index", "remove", "pop", "join")
 
 
 class _Suspect(NamedTuple):
@@ -61,11 +64,11 @@ def _suspects(trails: Trails) -> list[_Suspect]:
 
 
 def _seen(run: Steady, suspect: _Suspect) -> str:
-    line, share = suspect.line, f"{run.trails_pct(suspect.time_ns):.0f} % of the run"
+    line = suspect.line
+    share = f"{run.trails_pct(suspect.time_ns):.0f} % of the run"
     if suspect.cause is not None:
-        return (
-            f"{suspect.cause.what} takes {share}, {'at' if line.time_ns > 0.9 * suspect.time_ns else 'most at'} {line}."
-        )
+        where = "at" if line.time_ns > 0.9 * suspect.time_ns else "most at"
+        return f"{suspect.cause.what} takes {share}, {where} {line}."
     doing = "waiting" if line.waiting_ns > line.time_ns / 2 else ""
     inside = " ".join(filter(None, (doing, line.inside and f"in {line.inside}")))
     return f"{line} takes {share}{inside and f', {inside}'}."
@@ -92,9 +95,13 @@ def _explained(run: Steady, finding: Finding, suspect: _Suspect) -> Finding:
 
 def _own_findings(run: Steady, suspects: Sequence[_Suspect]) -> Iterator[Finding]:
     for suspect in suspects:
-        share, cause, where = run.trails_pct(suspect.time_ns), suspect.cause, suspect.line.where
-        if share >= cause.least_pct if cause else share >= _HOT_PCT and _can_be_changed(run, suspect.line):
-            name, evidence = cause.id if cause else "hot_line", {"time_fraction_pct": share}
+        share = run.trails_pct(suspect.time_ns)
+        cause = suspect.cause
+        least_pct = cause.least_pct if cause else _HOT_PCT
+        if share >= least_pct and (cause or _can_be_changed(run, suspect.line)):
+            name = cause.id if cause else "hot_line"
+            where = suspect.line.where
+            evidence = {"time_fraction_pct": share}
             yield Finding(name, where, evidence, _seen(run, suspect), _fix(suspect), speedup_without(share), line=where)
 
 
@@ -102,11 +109,19 @@ def _can_be_changed(run: Steady, line: Line) -> bool:
     trail = line.trail
     if not trail.is_own or line.time_ns < _HOT_NS * sum(window.env_calls for window in run.ranks):
         return False
-    if trail.phase == "compiled" or ("jax" in run.meta.versions and trail.phase == "env_step" and not trail.part):
-        return False  # the call of a jitted function
-    if trail.phase in ("update", "inference", "generation"):
-        # On a GPU and in JAX, the time of all that was queued lands on whichever line first needs a result.
-        is_queued = run.meta.on_gpu or "jax" in run.meta.versions
-        if is_queued or trail.part in ("backward", "optimizer"):
-            return False
+    if trail.phase == "compiled" or trail.part in ("backward", "optimizer"):
+        return False
+    # On a GPU and in JAX, the time of all that was queued lands on whichever line first needs a result.
+    is_network = trail.phase in ("update", "inference", "generation")
+    if is_network and run.meta.on_gpu:
+        return False
+    if (is_network or (trail.phase == "env_step" and not trail.part)) and _may_wait_for_jax(run, line):
+        return False
     return not _THE_WORK.search(line.inside or "")
+
+
+def _may_wait_for_jax(run: Steady, line: Line) -> bool:
+    if line.inside is not None and line.inside.startswith(("jax.", "jaxlib.")):
+        return True
+    is_plain_python = line.inside is None or line.inside in _NEVER_WAIT
+    return "jax_backends" in run.meta.settings and not (is_plain_python and line.waiting_ns < line.time_ns / 2)

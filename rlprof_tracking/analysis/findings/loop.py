@@ -11,16 +11,15 @@ from rlprof_tracking.analysis.phases import percent
 _HEAVY_PHASES = (
     (
         "eval_heavy", "eval", 20, 1.0,
-        "Evaluate less often or for fewer episodes (eval_freq, n_eval_episodes; in Lightning, val_check_interval and "
-        "limit_val_batches), or evaluate saved checkpoints in another process.",
+        "Evaluate less often or for fewer episodes, or evaluate saved checkpoints in another process.",
     ),
     (
         "checkpoint_heavy", "checkpoint", 10, 1.0,
-        "Save less often (save_freq; every_n_train_steps), leave the replay buffer out, and write to a local disk.",
+        "Save less often, leave the replay buffer out, and write to a local disk.",
     ),
     (
         "logging_heavy", "logging", 10, 1.0,
-        "Log less often (log_interval; log_every_n_steps), and keep videos and histograms out of routine logs.",
+        "Log less often, and keep videos and histograms out of routine logs.",
     ),
     (
         "slow_buffer", "buffer_sample", 20, 0.5,
@@ -40,30 +39,33 @@ _HEAVY_PHASES = (
 
 def heavy_phases(run: Steady) -> Iterator[Finding]:
     for name, phase, least_pct, least_ms, fix in _HEAVY_PHASES:
-        share, ms = run.share_pct(phase), run.call_ms(phase)
-        evidence, cost = {"time_fraction_pct": share}, f"{share:.0f} % of the run"
+        share = run.share_pct(phase)
+        ms = run.call_ms(phase)
+        evidence = {"time_fraction_pct": share}
+        cost = f"{share:.0f} % of the run"
         if run.phase(phase).get("estimated"):  # its calls were not counted, and come at most once a step
             ms = share / 100 * run.figures["total_time_ms"] / max(run.ranks[0].env_calls, 1)
         else:
-            evidence["ms_per_call"], cost = ms, f"{short(ms)} ms a call, {cost}"
+            evidence["ms_per_call"] = ms
+            cost = f"{short(ms)} ms a call, {cost}"
         if share >= least_pct and ms >= least_ms:
-            yield Finding(name, phase, evidence, f"{phase} takes {cost}.", fix, speedup_without(share), (phase,))
+            seen = f"{phase} takes {cost}."
+            yield Finding(name, phase, evidence, seen, run.advice(name, fix), speedup_without(share), (phase,))
 
 
 def slow_callback(run: Steady) -> Iterator[Finding]:
     for name, share in run.parts_pct("callbacks").items():
         if share >= 15:
-            seen, fix = (
-                f"{name} takes {share:.0f} % of the run.",
-                "Let it act only every N steps, or in another thread.",
-            )
+            seen = f"{name} takes {share:.0f} % of the run."
+            fix = "Let it act only every N steps, or in another thread."
             evidence = {"time_fraction_pct": share}
             yield Finding("slow_callback", name, evidence, seen, fix, speedup_without(share), ("callbacks", name))
 
 
 def long_completions(run: Steady) -> Iterator[Finding]:
     """A batch is done when its longest completion is, and the places of the others stand empty until then."""
-    tokens, slots = sum(window.tokens for window in run.ranks), sum(window.token_slots for window in run.ranks)
+    tokens = sum(window.tokens for window in run.ranks)
+    slots = sum(window.token_slots for window in run.ranks)
     share = run.share_pct("generation") - sum(run.parts_pct("generation").values())
     if tokens and share >= 25 and slots >= 2 * tokens:
         empty_pct = 100 - percent(tokens, slots)
@@ -71,9 +73,10 @@ def long_completions(run: Steady) -> Iterator[Finding]:
             f"Generation takes {share:.0f} % of the run, and waits for a few long completions: the longest of a batch "
             f"has {slots / tokens:.1f} times the mean length."
         )
-        fix = (
-            "Lower max_completion_length, or penalise length in the reward. Or refill the places of finished "
-            "completions: use vLLM or continuous batching, with a larger generation_batch_size."
+        fix = run.advice(
+            "long_completions",
+            "Lower the limit on a completion's length, or penalise length in the reward. Or refill the places of "
+            "finished completions, by continuous batching.",
         )
         evidence = {"time_fraction_pct": share, "longest_to_mean": slots / tokens}
         yield Finding("long_completions", "generation", evidence, seen, fix, speedup_without(share * empty_pct / 100))

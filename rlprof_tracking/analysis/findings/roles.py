@@ -9,6 +9,8 @@ from typing import Any
 from rlprof_tracking.analysis.findings.base import Finding, Steady, short, spare_cores, speedup_without
 from rlprof_tracking.analysis.roles import busy_share
 
+_MORE_CORES = "Add cores, as these have none to spare, and then runners, up to $count."
+
 
 def _role(run: Steady, name: str) -> dict[str, Any]:
     role: dict[str, Any] = run.figures.get("roles", {}).get(name, {"held_pct": 0.0})
@@ -23,33 +25,35 @@ def slow_sampling(run: Steady) -> Iterator[Finding]:
     role = _role(run, "env_runner")
     if (held := role["held_pct"]) < 40:
         return
-    window, count = run.ranks[0].roles["env_runner"], run.meta.settings.get("num_env_runners", 0)
-    evidence, seen = {"held_pct": held}, f"The job waits for its env runners {held:.0f} % of the time."
+    window = run.ranks[0].roles["env_runner"]
+    evidence = {"held_pct": held}
+    seen = f"The job waits for its env runners {held:.0f} % of the time."
     means = {name: window.worker_ns[name] / steps / 1e6 for name, steps in window.worker_steps.items() if steps}
     if len(means) > 1 and (slowest := max(means.values())) >= 1.5 * (usual := _usual_ms(run, means)):
         name = max(means, key=means.__getitem__)
         seen += f" Runner {name} takes {short(slowest)} ms a step, and the others {short(usual)} ms."
-        fix = f"Give runner {name} the same work and hardware as the others, or sample asynchronously, as APPO does."
-        yield Finding(
-            "slow_runner", f"runner {name}", evidence, seen, fix, speedup_without(held * (1 - usual / slowest))
-        )
+        fix = run.advice("slow_runner", "Give runner $name the same work and hardware as the others.", name=name)
+        gain = speedup_without(held * (1 - usual / slowest))
+        yield Finding("slow_runner", f"runner {name}", evidence, seen, fix, gain)
         return
     # These are paid once for each call, however many envs it serves.
     per_call = _share_pct(role, "inference", "connectors") / max(100 * busy_share(window), 1)
     if per_call >= 0.5 and (envs := run.meta.env.get("n_envs") or 1) < 8:
         seen += f" Inference and connectors, on batches of {envs}, are {100 * per_call:.0f} % of their work."
-        fix = f"Step more envs in each runner: env_runners(num_envs_per_env_runner={4 * envs})."
+        fix = run.advice("few_envs_per_runner", "Step more envs in each runner: $count.", count=4 * envs)
         yield Finding("few_envs_per_runner", "env_runner", evidence, seen, fix, speedup_without(held * per_call / 2))
     else:
-        fix = f"Double the runners: env_runners(num_env_runners={max(2 * int(count), 2)})."
+        doubled = 2 * (role["processes"] or 1)
+        fix = run.advice("few_runners", "Double the runners, to $count.", count=doubled)
         if spare_cores(run) < 0.6 and (role["cpu_util_pct"] or 0) > 50 * busy_share(window):
-            fix = f"Add cores, as these have none to spare, and then runners: num_env_runners={max(2 * int(count), 2)}."
+            fix = run.advice("few_runners_and_cores", _MORE_CORES, count=doubled)
         yield Finding("few_runners", "env_runner", evidence, seen, fix, speedup_without(held / 2))
 
 
 def _usual_ms(run: Steady, means: dict[str, float]) -> float:
     """The time of one step in the runners other than the slowest. Of many runners only the slow ones are listed."""
-    window, name = run.ranks[0].roles["env_runner"], max(means, key=means.__getitem__)
+    window = run.ranks[0].roles["env_runner"]
+    name = max(means, key=means.__getitem__)
     busy_ns = window.wall_ns * busy_share(window) - window.worker_ns[name]
     return max(busy_ns, 1) / max(window.env_steps - window.worker_steps[name], 1) / 1e6
 
@@ -58,29 +62,27 @@ def slow_learner(run: Steady) -> Iterator[Finding]:
     if (held := _role(run, "learner")["held_pct"]) < 50:
         return
     seen = f"The job waits for its learner {held:.0f} % of the time."
-    fix = "Halve the learner's time: fewer num_epochs, a larger minibatch_size, more learners, or a GPU."
-    if run.meta.on_gpu:
-        fix = fix.replace(", or a GPU", "")
+    usual_fix = "Halve the learner's time: fewer passes over each batch, larger minibatches, more learners$or_gpu."
+    fix = run.advice("slow_learner", usual_fix, or_gpu="" if run.meta.on_gpu else ", or a GPU")
     yield Finding("slow_learner", "learner", {"held_pct": held}, seen, fix, speedup_without(held / 2))
 
 
 def idle_runners(run: Steady) -> Iterator[Finding]:
     """Fewer runners gain no speed, but cost less."""
     role = _role(run, "env_runner")
-    count, held = role.get("processes") or 0, role["held_pct"]
+    count = role.get("processes") or 0
+    held = role["held_pct"]
     if count >= 2 and (waiting := _share_pct(role, "wait")) >= 75 and held <= 25:
         seen = f"{count} env runners wait {waiting:.0f} % of their time."
         seen += f" Half as many would slow the job by at most {held:.0f} %."
-        fix = f"Rent fewer runners: env_runners(num_env_runners={math.ceil(count / 2)})."
+        fix = run.advice("idle_runners", "Rent fewer runners: $count.", count=math.ceil(count / 2))
         yield Finding("idle_runners", "env_runner", {"waiting_pct": waiting, "held_pct": held}, seen, fix, None)
 
 
 def slow_weight_sync(run: Steady) -> Iterator[Finding]:
     if (share := run.share_pct("weight_sync")) >= 15:
         seen = f"Sending and loading weights takes {share:.0f} % of the run."
-        fix = "Sync less often, with larger batches or a longer broadcast_interval, or send only the acting network."
-        if run.meta.framework == "trl":
-            fix = "Sync less often, with a larger steps_per_generation or num_iterations."
+        fix = run.advice("slow_weight_sync", "Sync less often, or send only the acting network.")
         evidence = {"time_fraction_pct": share}
         yield Finding("slow_weight_sync", "weight_sync", evidence, seen, fix, speedup_without(share), ("weight_sync",))
 

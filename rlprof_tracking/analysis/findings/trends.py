@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 import statistics
 from collections.abc import Iterator, Sequence
 from itertools import pairwise
@@ -10,6 +11,7 @@ from rlprof_tracking.analysis.findings.base import Finding, Steady, short, speed
 from rlprof_tracking.analysis.phases import percent
 from rlprof_tracking.records.window import Window, add_windows
 
+_CAPACITY = re.compile(r"(.*[._])?(replay|buffer|memory)(_buffer|_memory)?[._]?(size|capacity|len|length)")
 _FIND_THE_GROWTH = "Look there for something that grows: a list that is scanned, objects never removed from a scene."
 _CUT_THE_GRAPH = (
     "Call detach() on the hidden state, the running loss or whatever else is carried from one update to the next, and "
@@ -52,20 +54,31 @@ def _backward_grows(thirds: Sequence[Window]) -> bool:
     return late > 1.8 * early > 0
 
 
+def _after_buffer_is_full(run: Steady) -> list[Window]:
+    """The stretches in which no replay buffer of unknown size in bytes can still be filling."""
+    if "buffer_bytes" in run.ranks[0].peaks:
+        return list(run.series)
+    named = [value for name, value in run.meta.settings.items() if _CAPACITY.fullmatch(name)]
+    capacities = [value for value in (*named, run.ranks[0].peaks.get("buffer_capacity")) if type(value) in (int, float)]
+    if capacities:
+        return [window for window in run.series if window.step > max(map(float, capacities))]  # type: ignore[arg-type]
+    is_on_policy = "n_steps" in run.meta.settings
+    has_buffer = run.phase("buffer_add") or run.phase("buffer_sample")
+    return [] if has_buffer and not is_on_policy else list(run.series)
+
+
 def memory_growth(run: Steady) -> Iterator[Finding]:
-    series = [window for window in run.series if "host_memory_bytes" in window.peaks]
-    if run.meta.framework != "sb3" and (run.phase("buffer_add") or run.phase("buffer_sample")):
-        # Its bytes are not known, so only the time after it must be full can be judged.
-        capacity = run.meta.settings.get("buffer_size")
-        series = [window for window in series if isinstance(capacity, (int, float)) and window.step > capacity]
+    series = [window for window in _after_buffer_is_full(run) if "host_memory_bytes" in window.peaks]
     if len(series) < 4:
         return
     points = [series[0], *(part[-1] for part in _thirds(series[1:]))]
     mb = [(point.peaks["host_memory_bytes"] - point.peaks.get("buffer_bytes", 0)) / 1e6 for point in points]
     grown = mb[-1] - mb[0]
     steps = [after - before for before, after in pairwise(mb)]
-    buffer_mb = (points[-1].peaks.get("buffer_bytes", 0) - points[0].peaks.get("buffer_bytes", 0)) / 1e6
-    if grown >= max(50.0, 0.05 * mb[0], 0.25 * buffer_mb) and min(steps) >= grown / 10:
+    buffer_mb = _growth_mb(points, "buffer_bytes")
+    # An array that was made at the start takes resident memory as it is filled, but no more addresses.
+    only_fills = "host_virtual_bytes" in points[0].peaks and _growth_mb(points, "host_virtual_bytes") < grown / 4
+    if grown >= max(50.0, 0.05 * mb[0], 0.25 * buffer_mb) and min(steps) >= grown / 10 and not only_fills:
         per_hour = grown / sum(window.wall_ns for window in series[1:]) * 3.6e12
         seen = f"Memory has grown steadily by {grown:,.0f} MB ({per_hour:,.0f} MB an hour), beyond any known buffer."
         fix = (
@@ -73,6 +86,10 @@ def memory_growth(run: Steady) -> Iterator[Finding]:
             "a value that is stored or summed without detach() or item()."
         )
         yield Finding("memory_growth", "host_memory", {"growth_mb": grown, "mb_per_hour": per_hour}, seen, fix, None)
+
+
+def _growth_mb(points: Sequence[Window], peak: str) -> float:
+    return (points[-1].peaks.get(peak, 0) - points[0].peaks.get(peak, 0)) / 1e6
 
 
 RULES = (slowdown, memory_growth)

@@ -26,14 +26,17 @@ class AlertSink(Sink):
     name = "check the alerts"
 
     def __init__(self, options: Options, faults: Faults) -> None:
-        self._options, self._faults = options, faults
+        self._options = options
+        self._faults = faults
         self._rules = [(alert, RuleState(parse_rule(alert.rule), alert.for_s)) for alert in options.alerts]
         self._threads: list[threading.Thread] = []
         self._fired: Alerts = []
 
     def open(self, meta: RunMeta, feed: Feed) -> None:
         """An episode of breaching a rule goes on from the last time that the run was open."""
-        self._meta, self._feed, self._has_judged = meta, feed, False
+        self._meta = meta
+        self._feed = feed
+        self._has_judged = False
 
     def judge(self, update: Update) -> Alerts:
         window_s = self._feed.window_ns / 1e9
@@ -51,7 +54,8 @@ class AlertSink(Sink):
         return self._fired
 
     def take(self, window: Window, update: Update | None) -> None:
-        fired, self._fired = self._fired, []
+        fired = self._fired
+        self._fired = []
         for alert in fired:
             self.notify(alert)
         if update is not None and not self._meta.on_gpu and not window.warmup:
@@ -74,7 +78,8 @@ class AlertSink(Sink):
 
     def notify(self, alert: dict[str, Any]) -> None:
         log_warning(alert["message"])
-        on_alert, url = self._options.on_alert, self._options.alert_webhook
+        on_alert = self._options.on_alert
+        url = self._options.alert_webhook
         if on_alert is not None:
             self._in_background("call on_alert", lambda: on_alert(dict(alert)))
         if url is not None:

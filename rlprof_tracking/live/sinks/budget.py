@@ -21,18 +21,23 @@ class BudgetSink(Sink):
     name = "check the budget"
 
     def __init__(self, meta: RunMeta, history: History, price_per_hour: float, faults: Faults) -> None:
-        self._meta, self._history, self._price, self._faults = meta, history, price_per_hour, faults
+        self._meta = meta
+        self._history = history
+        self._price = price_per_hour
+        self._faults = faults
         self._spent = spending(history.totals())
         self._raised: Alerts = []
 
     def judge(self, update: Update) -> Alerts:
-        raised, self._raised = self._raised, []
+        raised = self._raised
+        self._raised = []
         return raised
 
     def take(self, window: Window, update: Update | None) -> None:
         if not self._meta.budget:
             return
-        meta, ranks = self._meta, self._history.totals()
+        meta = self._meta
+        ranks = self._history.totals()
         self._spent = spending(ranks)
         steady = self._history.steady_totals(meta.framework)
         if steady and steady[0].updates >= _FORECAST_AFTER_UPDATES:

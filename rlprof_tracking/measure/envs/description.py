@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from rlprof_tracking.measure.envs.layers import WatchedEnv, is_serial, layer_names, pool_of, walk_stacks
+from rlprof_tracking.measure.envs.layers import class_names, first_stack, is_serial, layer_names, pool_of, walk_stacks
 from rlprof_tracking.measure.patch.attributes import own
 from rlprof_tracking.records.faults import Faults
 
@@ -25,39 +25,50 @@ class Description:
     env_id: str | None = None
 
 
-def describe(watched: WatchedEnv, faults: Faults) -> Description:
-    description = Description(watched.n_envs, list(watched.stacks))
-    with faults.guard(f"describe {description.stacks[0][0]}", ours=False, note=True):
-        for classes, stack in watched.examples():
+def describe(env: object, n_envs: int, stacks: Sequence[tuple[str, ...]], faults: Faults) -> Description:
+    description = Description(n_envs, list(stacks))
+    with faults.guard(f"describe {stacks[0][0]}", ours=False, note=True):
+        examples = {class_names(stack): stack for stack in walk_stacks(env)}
+        for classes, stack in examples.items():
             _add_stack(description, stack, layer_names(classes))
     return description
 
 
+def env_id_of(base_env: object) -> str | None:
+    env_id = getattr(own(base_env, "spec"), "id", None)
+    return env_id if isinstance(env_id, str) else None
+
+
 def kind_of_env(env: object) -> Hashable:
     """Tells envs of different tasks apart, as far as that is possible without asking their workers."""
-    base = next(walk_stacks(env))[-1]
+    base = first_stack(env)[-1]
     shapes = (getattr(own(env, name), "shape", None) for name in ("observation_space", "action_space"))
-    return type(base).__name__, str(getattr(own(base, "spec"), "id", None)), *map(str, shapes)
+    return type(base).__name__, env_id_of(base), *map(str, shapes)
 
 
 def _add_stack(description: Description, stack: Sequence[Any], names: Sequence[str]) -> None:
-    base, single = stack[-1], stack[0]
+    base = stack[-1]
+    single = stack[0]  # the layer that has the spaces of one env
     serial = next((index for index, layer in enumerate(stack) if is_serial(layer)), None)
     if serial is not None:
-        description.kind, description.vector_layer, single = "serial", names[serial], stack[serial + 1]
+        description.kind = "serial"
+        description.vector_layer = names[serial]
+        single = stack[serial + 1]
     elif pool_of(base) is not None:
-        description.kind, description.vector_layer, single = "subprocess", names[-1], base
+        description.kind = "subprocess"
+        description.vector_layer = names[-1]
+        single = base
     elif description.n_envs > 1:
-        description.kind, single = "native", base
-    if isinstance(env_id := getattr(own(base, "spec"), "id", None), str):
-        description.env_id = description.env_id or env_id
+        description.kind = "native"
+        single = base
+    description.env_id = description.env_id or env_id_of(base)
     description.observation_bytes = description.observation_bytes or _observation_bytes(single) or None
 
 
 def _observation_bytes(env: object) -> int:
     spaces = (own(env, "single_observation_space"), own(env, "observation_space"))
     space = next((space for space in spaces if space is not None), None)
-    if inspect.ismethod(space):  # PettingZoo has one for each agent
+    if inspect.ismethod(space):  # a multi-agent env has one for each agent
         space = [space(agent) for agent in getattr(env, "possible_agents", ())]
     return _space_bytes(space)
 
@@ -66,7 +77,8 @@ def _space_bytes(space: Any) -> int:
     spaces = getattr(space, "spaces", space)
     if isinstance(spaces, (Mapping, list, tuple)):
         return sum(map(_space_bytes, spaces.values() if isinstance(spaces, Mapping) else spaces))
-    shape, dtype = getattr(space, "shape", None), getattr(space, "dtype", None)
+    shape = getattr(space, "shape", None)
+    dtype = getattr(space, "dtype", None)
     if shape is None or dtype is None:
         return 0
     # Scripts set it to a class such as `np.float32`, or to a name. Torch's own types know their size.

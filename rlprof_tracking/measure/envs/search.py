@@ -1,15 +1,16 @@
-"""Finds the envs that some objects hold."""
+"""Finds the envs that some objects hold, and the wrappers around an env that is being called."""
 
 from __future__ import annotations
 
 import sys
 from collections import deque
 from collections.abc import Iterable
-from types import FunctionType, GeneratorType, ModuleType
+from types import FunctionType, GeneratorType, MethodType, ModuleType
 from typing import Any
 
 from rlprof_tracking.measure.envs.layers import is_env
 from rlprof_tracking.measure.patch.attributes import held_values
+from rlprof_tracking.measure.stacks import outwards, variables_of
 
 _MAX_DEPTH = 4
 _MAX_OBJECTS = 5000
@@ -19,23 +20,40 @@ _MAX_ITEMS = 64  # larger containers hold data
 def find_envs(holders: Iterable[object], skip: Iterable[object] = ()) -> list[Any]:
     """Envs in attributes and small containers, nearest first. What an env holds is its own layers."""
     tensor = getattr(sys.modules.get("torch"), "Tensor", type)
+    holds_no_env = (str, bytes, int, float, type, ModuleType, FunctionType, GeneratorType, tensor)
     queue = deque((holder, 0) for holder in holders)
     seen = set(map(id, skip))
     envs = []
     while queue and len(seen) < _MAX_OBJECTS:
         item, depth = queue.popleft()
-        if id(item) in seen or isinstance(
-            item, (str, bytes, int, float, type, ModuleType, FunctionType, GeneratorType, tensor)
-        ):
+        if id(item) in seen or isinstance(item, holds_no_env):
             continue
         seen.add(id(item))
-        held = getattr(item, "__self__", None) if type(item).__name__ == "method" else None
-        if is_env(item) and any(hasattr(item, name) for name in ("action_space", "possible_agents")):
+        if is_env(item) and has_action_space(item):
             envs.append(item)
         elif depth < _MAX_DEPTH:
-            if isinstance(item, (dict, list, tuple)):
-                children = [] if len(item) > _MAX_ITEMS else list(item.values() if isinstance(item, dict) else item)
-            else:
-                children = [held] if held is not None else held_values(item)
-            queue.extend((child, depth + 1) for child in children)
+            queue.extend((child, depth + 1) for child in _children(item))
     return envs
+
+
+def has_action_space(env: object) -> bool:
+    """Tells an env from an agent or a trainer that also has `step` and `reset`."""
+    return hasattr(env, "action_space") or hasattr(env, "possible_agents")
+
+
+def outermost_layer(env: object) -> Any:
+    """Of the layers whose step or reset has led to the call of `env` that is under way."""
+    for frame in outwards(sys._getframe(1)):
+        if frame.f_code.co_name in ("reset", "step", "step_wait"):
+            caller = variables_of(frame).get("self")
+            if is_env(caller) and has_action_space(caller):
+                env = caller
+    return env
+
+
+def _children(item: object) -> list[Any]:
+    if isinstance(item, (dict, list, tuple)):
+        if len(item) > _MAX_ITEMS:
+            return []
+        return list(item.values() if isinstance(item, dict) else item)
+    return [item.__self__] if isinstance(item, MethodType) else held_values(item)

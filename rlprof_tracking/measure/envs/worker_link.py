@@ -1,14 +1,17 @@
-"""Asks the workers of a `SubprocVecEnv` or an `AsyncVectorEnv` for their logs, over the env's own pipes."""
+"""Carries a request to each worker of a vector env, and its answer back, over the env's own pipes."""
 
 from __future__ import annotations
 
+import operator
+import pickle
 import signal
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
-from rlprof_tracking.measure.worker_side import Wishes, WorkerLog
+from rlprof_tracking.measure.envs.layers import pool_class
+from rlprof_tracking.measure.worker_side import Request, WorkerAnswer
 
 # A worker's loop never sees our request. This text runs while the worker unpickles it: it answers, and then stands
 # for the next message, which it receives itself. So the worker needs no command for us, and its env no attribute.
@@ -17,7 +20,9 @@ _ATTEND = """
 import sys
 
 def attend():
-    frame, variables, is_nested = sys._getframe(2), [], False
+    frame = sys._getframe(2)
+    variables = []
+    is_nested = False
     while frame is not None and frame.f_code.co_name != "_bootstrap":  # beyond that are a forked parent's frames
         is_nested |= frame.f_globals.get("source") == source
         variables += frame.f_locals.items()
@@ -26,7 +31,7 @@ def attend():
     try:
         from rlprof_tracking.measure.worker_side import serve
 
-        answer = serve(variables, *request)
+        answer = serve(variables, request)
     except Exception as error:
         answer = f"{type(error).__name__}: {error}"
     del variables
@@ -38,29 +43,39 @@ def attend():
 """
 
 
-class _Request(tuple[Any, ...]):
+class _Message:
+    """The request within it stays pickled, since a worker may lack this package."""
+
+    def __init__(self, request: Request) -> None:
+        self._request = pickle.dumps(request)
+
     def __reduce__(self) -> tuple[Any, ...]:
-        return eval, ("exec(source, globals()) or attend()", {"source": _ATTEND, "request": tuple(self)})
+        return eval, ("exec(source, globals()) or attend()", {"source": _ATTEND, "request": self._request})
 
 
 def _pipes(pool: Any) -> list[Any]:
-    return list(pool.remotes if hasattr(pool, "remotes") else pool.parent_pipes)
+    kind = pool_class(pool)
+    assert kind is not None
+    return list(getattr(pool, kind.pipes))
 
 
 def is_idle(pool: Any) -> bool:
     """Whether a request now would get its own answer, and not that of a step."""
-    if pool.closed or not all(process.is_alive() for process in pool.processes):
+    kind = pool_class(pool)
+    if kind is None or pool.closed or not all(process.is_alive() for process in pool.processes):
         return False
-    waiting = pool.waiting if hasattr(pool, "remotes") else pool._state.value != "default"
-    return not waiting and not any(pipe is None or pipe.poll() for pipe in _pipes(pool))
+    if operator.attrgetter(kind.state)(pool) != kind.idle_state:
+        return False
+    return not any(pipe is None or pipe.poll() for pipe in _pipes(pool))
 
 
-def fetch(pool: Any, wishes: Wishes) -> list[WorkerLog | str]:
-    """Each worker's log, or why it has none."""
+def fetch(pool: Any, request: Request) -> list[WorkerAnswer | str]:
+    """Each worker's answer, or why it has none."""
     pipes = _pipes(pool)
+    message = _Message(request)
     with _interrupt_deferred():
         for pipe in pipes:
-            pipe.send(_Request(wishes))
+            pipe.send(message)
         return [pipe.recv() for pipe in pipes]
 
 

@@ -2,9 +2,14 @@
 
 from __future__ import annotations
 
+import ctypes
+import os
 import re
 import sys
+import uuid
 from typing import Any
+
+from rlprof_tracking.measure.host import started_jax_backends
 
 
 def parse_devices(option: Any) -> tuple[str, ...] | None:
@@ -23,6 +28,29 @@ def started_cuda() -> Any:
     return cuda if cuda is not None and hasattr(cuda, "is_initialized") and cuda.is_initialized() else None
 
 
+def uuid_of(ordinal: int) -> str | None:
+    """Of the device that CUDA has given this number, if the run has initialised CUDA by torch, JAX or other means."""
+    cuda = started_cuda()
+    if cuda is not None and ordinal < cuda.device_count():
+        known = getattr(cuda.get_device_properties(ordinal), "uuid", None)
+        if known is not None:
+            return str(known).removeprefix("GPU-")
+    driver = _loaded_driver()
+    device = ctypes.c_int()
+    raw = ctypes.create_string_buffer(16)
+    # Both calls return an error code, and initialise nothing, if CUDA has not been initialised.
+    if driver is None or driver.cuDeviceGet(ctypes.byref(device), ordinal) or driver.cuDeviceGetUuid(raw, device):
+        return None
+    return str(uuid.UUID(bytes=raw.raw))
+
+
+def _loaded_driver() -> Any:
+    try:
+        return ctypes.CDLL("libcuda.so.1", mode=os.RTLD_NOLOAD)
+    except (OSError, AttributeError):  # it is not loaded, or this is Windows
+        return None
+
+
 def with_ordinal(name: str) -> str:
     if name != "cuda":
         return name
@@ -34,8 +62,7 @@ def devices_in_use() -> list[str]:
     """The GPUs on which torch or JAX holds memory."""
     cuda = started_cuda()
     found = [index for index in range(cuda.device_count()) if cuda.memory_reserved(index)] if cuda else []
-    # Asking JAX for its devices would start its backends, so look only at those that are running.
-    backends = getattr(sys.modules.get("jax._src.xla_bridge"), "_backends", {})
+    backends = started_jax_backends()
     if "cuda" in backends:
         devices = backends["cuda"].local_devices()
         found += [item.local_hardware_id for item in devices if (item.memory_stats() or {}).get("peak_bytes_in_use")]

@@ -9,8 +9,9 @@ import numpy as np
 
 from rlprof_tracking.measure.gpu.devices import devices_in_use, with_ordinal
 from rlprof_tracking.measure.probe import Probe
-from rlprof_tracking.measure.tally import Tally
-from rlprof_tracking.measure.timing.ledger import Floats, Sums
+from rlprof_tracking.measure.open_window import OpenWindow
+from rlprof_tracking.measure.timing.cpu_use import Floats
+from rlprof_tracking.measure.timing.laps import Lap
 from rlprof_tracking.records.faults import Faults
 
 if TYPE_CHECKING:
@@ -40,12 +41,18 @@ class Gpus(Probe):
         self, devices: Sequence[str], discover: bool, faults: Faults, add_readings: AddReadings, now_ns: int
     ) -> None:
         self.gpus: list[Gpu] = []
-        self._discover, self._faults, self._add_readings = discover, faults, add_readings
-        self._origin_ns = self._polled_ns = self._memory_due_ns = self._sharing_due_ns = now_ns
+        self._discover = discover
+        self._faults = faults
+        self._add_readings = add_readings
+        self._origin_ns = now_ns
+        self._polled_ns = now_ns
+        self._memory_due_ns = now_ns
+        self._sharing_due_ns = now_ns
         self._energy_mj: dict[str, int | None] = {}
         self._readings: list[tuple[float, float]] = []
-        self._phases: list[str] = []
-        self._history = (np.zeros(0), np.zeros((0, 0)))
+        # The last seconds before this lap: some times, and how long each phase had taken by each.
+        self._earlier_s = np.zeros(0)
+        self._earlier_spent_s = np.zeros((0, 0))
         with faults.guard("open the GPUs", ours=False, note=True):
             self._open([with_ordinal(device) for device in devices])
         self._find_more()
@@ -72,9 +79,9 @@ class Gpus(Probe):
         if gpu.problem:
             self._faults.note(f"the utilisation of {gpu.device} is unknown: {gpu.problem}")
 
-    def poll(self, tally: Tally, now_ns: int) -> None:
+    def poll(self, window: OpenWindow, now_ns: int) -> None:
         if not self.gpus or now_ns >= self._memory_due_ns:
-            self._check_memory(tally, now_ns)
+            self._check_memory(window, now_ns)
         covered = min(now_ns - self._polled_ns, _MAX_COVERED_NS)
         self._polled_ns = now_ns
         utils = []
@@ -83,55 +90,64 @@ class Gpus(Probe):
             if util is None:
                 self._note_problem(gpu)
             else:
-                tally.gpu_seen_ns[gpu.device] += covered
-                tally.gpu_busy_ns[gpu.device] += covered * util / 100
+                window.gpu_seen_ns[gpu.device] += covered
+                window.gpu_busy_ns[gpu.device] += covered * util / 100
                 utils.append(util)
         if utils:
             self._readings.append(((now_ns - self._origin_ns) / 1e9, sum(utils) / len(utils)))
 
-    def _check_memory(self, tally: Tally, now_ns: int) -> None:
+    def _check_memory(self, window: OpenWindow, now_ns: int) -> None:
         self._memory_due_ns = now_ns + _MEMORY_CHECK_NS
         self._find_more()
         memory = [used for used in (gpu.memory_bytes() for gpu in self.gpus) if used is not None]
         if memory:
-            tally.peak("gpu_memory_bytes", max(memory))
+            window.peak("gpu_memory_bytes", max(memory))
 
-    def close_window(self, tally: Tally, now_ns: int) -> None:
-        if self.gpus and "gpu_memory_bytes" not in tally.peaks:
-            self._check_memory(tally, now_ns)
+    def close_window(self, window: OpenWindow) -> None:
+        now_ns = window.end_ns
+        if self.gpus and "gpu_memory_bytes" not in window.peaks:
+            self._check_memory(window, now_ns)
         check_sharing = bool(self.gpus) and now_ns >= self._sharing_due_ns
         if check_sharing:
             self._sharing_due_ns = now_ns + _SHARING_CHECK_NS
         for gpu in self.gpus:
-            before, after = self._energy_mj[gpu.device], gpu.energy_mj()
-            self._energy_mj[gpu.device] = after
+            before = self._energy_mj[gpu.device]
+            after = self._energy_mj[gpu.device] = gpu.energy_mj()
             if before is not None and after is not None and after >= before:
-                tally.gpu_energy_mj[gpu.device] += after - before
+                window.gpu_energy_mj[gpu.device] += after - before
             if check_sharing and gpu.is_shared():
                 self._faults.note(f"another process shares {gpu.device}; NVML's figures are for the whole device")
 
-    def add_phases(self, tally: Tally, sums: Sums) -> None:
-        """Fit the readings so far against the phases that the ledger has just accounted for."""
+    def add_lap(self, window: OpenWindow, lap: Lap) -> None:
+        """Fit the readings so far against the phases of the time that they cover."""
         if not self.gpus:
             return
-        self._phases += [name for name in dict.fromkeys(p.phase for p in sums.places) if name not in self._phases]
-        intervals = sums.intervals
-        edges = (intervals.edges_ns - self._origin_ns) / 1e9
-        grid = np.linspace(edges[0], edges[-1], min(int((edges[-1] - edges[0]) / _GRID_S) + 2, _MAX_GRID))
-        belongs = np.array([[place.phase == name for name in self._phases] for place in sums.places])
-        spent = intervals.shares(belongs).T * np.diff(edges)
-        cumulative = np.array([np.interp(grid, edges, np.append(0, row.cumsum())) for row in spent])
-        times, before = self._history
-        if len(times):
-            before = np.pad(before, ((0, len(self._phases) - len(before)), (0, 0)))
-            grid, cumulative = np.append(times, grid[1:]), np.hstack([before, cumulative[:, 1:] + before[:, -1:]])
-        recent = grid >= grid[-1] - _HISTORY_S
-        self._history = (grid[recent], cumulative[:, recent])
+        times_s, spent_s = self._spent_by_phase(lap)
+        recent = times_s >= times_s[-1] - _HISTORY_S
+        self._earlier_s = times_s[recent]
+        self._earlier_spent_s = spent_s[:, recent]
         if len(self._readings) > 1:
             read_s, utils = np.array(self._readings).T
             self._readings = []
-            for key, value in self._add_readings(self._phases, grid, cumulative, read_s, utils).items():
-                tally.gpu_fit[key] += value
+            for key, value in self._add_readings(lap.intervals.names, times_s, spent_s, read_s, utils).items():
+                window.gpu_fit[key] += value
+
+    def _spent_by_phase(self, lap: Lap) -> tuple[Floats, Floats]:
+        """Evenly spaced times, and how long each phase had taken by each. They begin a little before the lap."""
+        intervals = lap.intervals
+        edges_s = (intervals.edges_ns - self._origin_ns) / 1e9
+        points = min(int((edges_s[-1] - edges_s[0]) / _GRID_S) + 2, _MAX_GRID)
+        times_s = np.linspace(edges_s[0], edges_s[-1], points)
+        rows = []
+        for phase in range(len(intervals.names)):
+            lengths_s = np.diff(edges_s) * (intervals.phases == phase)
+            rows.append(np.interp(times_s, edges_s, np.append(0, lengths_s.cumsum())))
+        spent_s = np.array(rows)
+        if not len(self._earlier_s):
+            return times_s, spent_s
+        new_phases = len(spent_s) - len(self._earlier_spent_s)
+        earlier_s = np.pad(self._earlier_spent_s, ((0, new_phases), (0, 0)))
+        return np.append(self._earlier_s, times_s[1:]), np.hstack([earlier_s, spent_s[:, 1:] + earlier_s[:, -1:]])
 
     def close(self) -> None:
         for gpu in self.gpus:

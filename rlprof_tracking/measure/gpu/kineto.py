@@ -3,20 +3,25 @@
 from __future__ import annotations
 
 import sys
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
+from rlprof_tracking.measure.clock import Clock
 from rlprof_tracking.measure.gpu.devices import started_cuda
+from rlprof_tracking.measure.open_window import OpenWindow
+from rlprof_tracking.measure.patch.stubs import Original
 from rlprof_tracking.measure.probe import Probe
-from rlprof_tracking.measure.tally import Tally
-from rlprof_tracking.measure.timing.ledger import Ints, Sums
-from rlprof_tracking.measure.timing.phases import make_phase
-from rlprof_tracking.measure.timing.places import Span
-from rlprof_tracking.measure.timing.recorder import Recorder
+from rlprof_tracking.measure.timing.cpu_use import Ints
+from rlprof_tracking.measure.timing.laps import Lap
+from rlprof_tracking.measure.timing.phase_log import Intervals
+from rlprof_tracking.measure.timing.phases import Phase
+from rlprof_tracking.measure.timing.spans import Span
+from rlprof_tracking.measure.timing.stopwatch import Section, Stopwatch
+from rlprof_tracking.measure.timing.timers import Timers
 from rlprof_tracking.records.faults import Faults
 
 #: `analysis.gpu_busy.busy_by_phase`
@@ -38,20 +43,23 @@ _OWN_WORK = Span("gpu_trace")
 class Trace:
     start_ns: int
     end_ns: int
-    ops: Ints  #: rows of device, start, end and launch time, on the recorder's clock
+    ops: Ints  #: rows of device, start, end and launch time, on the timers' clock
     devices: tuple[int, ...]
+    calls: Counter[str]  #: by phase
 
 
 def gpu_ops(events: Iterable[Any]) -> Ints:
     """Rows of device, start, end and launch time (-1: none). Raises `ValueError` if the trace is not whole."""
-    launches, kernel_launches, work = {}, set(), []
+    launches = {}
+    kernel_launches = set()
+    work = []
     for event in events:
         if event.device_type().name == "CPU":
             if event.name().startswith(("cu", "hip")):
                 launches[event.correlation_id()] = _span_ns(event)[0]
                 if "LaunchKernel" in event.name():
                     kernel_launches.add(event.correlation_id())
-        elif event.activity_type() in _GPU_WORK if hasattr(event, "activity_type") else "Sync" not in event.name():
+        elif _is_work(event):
             work.append(event)
     if not work:
         raise ValueError("it holds no GPU work")
@@ -61,6 +69,12 @@ def gpu_ops(events: Iterable[Any]) -> Ints:
     if (ops[:, 1] < np.maximum(ops[:, 3] - _CLOCK_SLACK_NS // 10, 1)).any():
         raise ValueError("a kernel in it starts before its launch")
     return ops
+
+
+def _is_work(event: Any) -> bool:
+    if hasattr(event, "activity_type"):
+        return event.activity_type() in _GPU_WORK
+    return "Sync" not in event.name()
 
 
 def _span_ns(event: Any) -> tuple[int, int]:
@@ -75,66 +89,78 @@ class Tracer(Probe):
     name = "GPU traces"
 
     def __init__(
-        self, recorder: Recorder, faults: Faults, busy_by_phase: BusyByPhase, devices: Callable[[], list[int]]
+        self,
+        timers: Timers,
+        stopwatch: Stopwatch,
+        clock: Clock,
+        faults: Faults,
+        busy_by_phase: BusyByPhase,
+        devices: Callable[[], list[int]],
     ) -> None:
-        self._recorder, self._faults, self._busy_by_phase, self._devices = recorder, faults, busy_by_phase, devices
-        self._clock = recorder.clock
+        self._timers = timers
+        self._stopwatch = stopwatch
+        self._clock = clock
+        self._faults = faults
+        self._busy_by_phase = busy_by_phase
+        self._devices = devices
         self._waits = deque(WAITS_S)
         self._kept = 0
         self._due_ns: int | None = None
         self._profile: Any = None
-        self._boundary: Span | None = None
-        self._start_ns = self._offset_ns = 0
+        self._boundary: Section | None = None
+        self._calls_before: Counter[str] = Counter()
+        self._start_ns = 0
+        self._offset_ns = 0  # from the timers' clock to the wall clock
         self._theirs_is_ready = False
         self._their_steps: dict[str, int] = {}
         self._skips_update: bool | None = None
-        self._own_phase = make_phase(recorder, _OWN_WORK)
+        self._own_phase = Phase(timers, _OWN_WORK)
         self._ended: deque[Trace | None] = deque()  # None for one that was discarded
         self._costs_ns: deque[int] = deque()
-        self._batches: list[Sums] = []
+        self._intervals: list[Intervals] = []  # of the laps since a trace began
         self._has_tried = False
-        recorder.always.on_import("torch", self._watch_for_theirs)
+        timers.patches.on_import("torch", self._watch_for_theirs)
 
     def _watch_for_theirs(self, torch: Any) -> None:
         """Two torch profilers at once lose their events, so ours ends before the user's starts."""
 
-        def prepare(original: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        def prepare(original: Original, /, *args: Any, **kwargs: Any) -> Any:
             if self._profile is not None:
                 self._waits.appendleft(RETRY_S)
                 self.end("another torch profiler started")
             self._theirs_is_ready = True
             return original(*args, **kwargs)
 
-        def stop(original: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        def stop(original: Original, /, *args: Any, **kwargs: Any) -> Any:
             self._theirs_is_ready = False
             return original(*args, **kwargs)
 
-        self._recorder.always.function(torch.autograd.profiler.profile._prepare_trace, prepare)
-        self._recorder.always.function(torch.autograd.profiler.profile.__exit__, stop)
+        self._timers.patches.function(torch.autograd.profiler.profile._prepare_trace, prepare)
+        self._timers.patches.function(torch.autograd.profiler.profile.__exit__, stop)
 
     def _theirs_is_in_use(self, torch: Any) -> bool:
         profiler = torch.autograd.profiler
         # One that is older than this run shows, while it waits or warms up, only by its count of steps. That count
         # may stay behind when it stops.
-        before, self._their_steps = self._their_steps, dict(profiler.KinetoStepTracker._step_dict)
+        before = self._their_steps
+        self._their_steps = dict(profiler.KinetoStepTracker._step_dict)
         is_stepping = self._their_steps and self._their_steps != before
         return bool(profiler._is_profiler_enabled or self._theirs_is_ready or is_stepping)
 
-    def finish(self) -> None:
-        """Before the last window."""
+    def end_last(self) -> None:
+        """Before the last lap."""
         self.end()
         if not self._has_tried:
             self._faults.note("gpu_trace took no trace: it needs torch on a CUDA device, and a few updates")
 
-    def chore(self, entering: Span) -> bool:
+    def start_or_end(self, entering: Section) -> bool:
+        """A task of the stopwatch."""
         with self._faults.guard("trace the GPU"):
             return self._is_tracing(entering)
         return False
 
-    def _is_tracing(self, entering: Span) -> bool:
+    def _is_tracing(self, entering: Section) -> bool:
         """Starts or ends a trace if that is due. Also true while one is about to start."""
-        if entering is _OWN_WORK:
-            return True
         now = self._clock.now_ns()
         if self._profile is not None:
             elapsed = now - self._start_ns
@@ -142,19 +168,21 @@ class Tracer(Probe):
                 self.end()
             return self._profile is not None
         if self._skips_update is None:  # the first one loads its kernels, and is unlike the rest
-            self._skips_update = not self._recorder.has_updated
+            self._skips_update = not self._stopwatch.calls_by_phase()["update"]
         if not self._waits or self._kept >= STRETCHES or started_cuda() is None or not self._devices():
             return False
         if self._due_ns is None:
             self._due_ns = now + int(self._waits[0] * 1e9)
         if now < self._due_ns:
             return False
-        begins_update = entering.updates and self._recorder.node.place.phase != "update"
+        begins_update = entering.updates > 0
         if begins_update and self._skips_update:
             self._skips_update = False
         elif begins_update or now > self._due_ns + _MAX_STRETCH_NS:
             self._waits.popleft()
-            self._due_ns, self._boundary, self._has_tried = None, entering, True
+            self._due_ns = None
+            self._boundary = entering
+            self._has_tried = True
             with self._faults.guard("start a GPU trace", ours=False):
                 self._begin()
             self._costs_ns.append(self._clock.now_ns() - now)
@@ -169,13 +197,16 @@ class Tracer(Probe):
             return
         with self._own_phase:
             self._profile = start_profile(torch, self._devices())
+        self._calls_before = self._stopwatch.calls_by_phase()
         self._start_ns = self._clock.now_ns()
         self._offset_ns = self._clock.unix_ns() - self._start_ns
 
     def end(self, fault: str | None = None) -> None:
         if self._profile is None:
             return
-        end_ns, devices = self._clock.now_ns(), self._devices()
+        end_ns = self._clock.now_ns()
+        devices = self._devices()
+        calls = self._stopwatch.calls_by_phase() - self._calls_before
         stretch = None
         with self._faults.guard("read a GPU trace", ours=False), self._own_phase:
             if abs(self._clock.unix_ns() - end_ns - self._offset_ns) > _CLOCK_SLACK_NS:
@@ -186,7 +217,7 @@ class Tracer(Probe):
                     ops = gpu_ops(events)
                     # Kineto stamps events with the wall clock.
                     ops[:, 1:] = np.where(ops[:, 1:] < 0, -1, ops[:, 1:] - self._offset_ns)
-                    stretch = Trace(self._start_ns, end_ns, ops, tuple(devices))
+                    stretch = Trace(self._start_ns, end_ns, ops, tuple(devices), calls)
             except ValueError as error:
                 fault = str(error)
         if fault:
@@ -196,39 +227,36 @@ class Tracer(Probe):
         self._profile = None
         self._costs_ns.append(self._clock.now_ns() - end_ns)
 
-    def add_phases(self, tally: Tally, sums: Sums) -> None:
-        self._batches.append(sums)
+    def add_lap(self, window: OpenWindow, lap: Lap) -> None:
+        self._intervals.append(lap.intervals)
         while self._costs_ns:
-            tally.overhead_ns += self._costs_ns[0]
-            tally.gpu_trace["cost_ns"] += self._costs_ns.popleft()
+            window.overhead_ns += self._costs_ns[0]
+            window.gpu_trace["cost_ns"] += self._costs_ns.popleft()
         while self._ended:
             stretch = self._ended[0]
-            if stretch is not None and stretch.end_ns > sums.intervals.edges_ns[-1]:
+            if stretch is not None and stretch.end_ns > lap.end_ns:
                 break
             self._ended.popleft()
-            tally.gpu_trace["stretches" if stretch else "discarded"] += 1
+            window.gpu_trace["stretches" if stretch else "discarded"] += 1
             if stretch:
-                self._account(tally, stretch)
+                self._account(window, stretch)
         if self._profile is None and not self._ended:
-            self._batches = []
+            self._intervals = []
 
-    def _account(self, tally: Tally, stretch: Trace) -> None:
-        columns = [
-            (item.edges_ns[:-1], item.edges_ns[1:], item.place, item.calls[item.event])
-            for item in (batch.intervals for batch in self._batches)
-        ]
-        starts, ends, place, calls = np.hstack(columns)
-        # The interval that begins as the stretch ends belongs to the next iteration.
-        inside = (ends > stretch.start_ns) & (starts < stretch.end_ns) & ((ends <= stretch.end_ns) | (calls == 0))
-        names = [self._batches[-1].places[index].phase for index in place[inside].tolist()]
-        starts, ends = (times[inside].clip(stretch.start_ns, stretch.end_ns) for times in (starts, ends))
-        for name, count in zip(names, calls[inside].tolist(), strict=True):
-            tally.gpu_trace[f"calls/{name}"] += count
+    def _account(self, window: OpenWindow, stretch: Trace) -> None:
+        columns = [(lap.edges_ns[:-1], lap.edges_ns[1:], lap.phases) for lap in self._intervals]
+        starts, ends, phases = np.hstack(columns)
+        inside = (ends > stretch.start_ns) & (starts < stretch.end_ns)
+        names = [self._intervals[-1].names[phase] for phase in phases[inside].tolist()]
+        starts = starts[inside].clip(stretch.start_ns, stretch.end_ns)
+        ends = ends[inside].clip(stretch.start_ns, stretch.end_ns)
+        for name, count in stretch.calls.items():
+            window.gpu_trace[f"calls/{name}"] += count
         for device in stretch.devices:
             _, *ops = stretch.ops[stretch.ops[:, 0] == device].T
             for name, busy in self._busy_by_phase(*ops, starts, ends, names).items():
                 for kind in ("wall", "during", "launched"):
-                    tally.gpu_trace[f"{kind}/{name}"] += getattr(busy, f"{kind}_ns") / len(stretch.devices)
+                    window.gpu_trace[f"{kind}/{name}"] += getattr(busy, f"{kind}_ns") / len(stretch.devices)
 
 
 def start_profile(torch: Any, devices: list[int]) -> Any:

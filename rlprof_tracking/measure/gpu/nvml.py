@@ -11,7 +11,7 @@ from typing import Any
 import psutil
 import pynvml
 
-from rlprof_tracking.measure.gpu.devices import started_cuda
+from rlprof_tracking.measure.gpu.devices import started_cuda, uuid_of
 
 # Only the first is NVML's own. The others come from a driver that is older or newer than pynvml.
 _ERRORS = (pynvml.NVMLError, pynvml.NVMLLibraryMismatchError, AttributeError, OSError, ValueError)
@@ -46,14 +46,14 @@ class Gpu:
             raise _Unknown("only NVIDIA GPUs report it")
         ordinal = int(self.device.partition(":")[2])
         cuda = started_cuda()
-        properties = cuda.get_device_properties(ordinal) if cuda and ordinal < cuda.device_count() else None
-        if properties is not None:
-            self.facts["name"] = properties.name
+        if cuda and ordinal < cuda.device_count():
+            self.facts["name"] = cuda.get_device_properties(ordinal).name
         pynvml.nvmlInit()
         self._initialised = True
-        entry = _visible_entry(ordinal)
         self.exists = True
-        self._handle = _find(entry, getattr(properties, "uuid", None))
+        # CUDA reads CUDA_VISIBLE_DEVICES only once, so the variable is asked only while CUDA itself cannot be.
+        uuid = uuid_of(ordinal)
+        self._handle = _find_by_entry(_visible_entry(ordinal)) if uuid is None else _find_by_uuid(uuid)
         self.facts.update(name=self._ask(pynvml.nvmlDeviceGetName), uuid=self._ask(pynvml.nvmlDeviceGetUUID))
         if (self._ask(pynvml.nvmlDeviceGetMigMode) or (0,))[0] == pynvml.NVML_DEVICE_MIG_ENABLE:
             self._handle = None  # its memory and energy would be those of the whole card
@@ -117,12 +117,18 @@ def _visible_entry(ordinal: int) -> str:
     return entries[ordinal].strip()
 
 
-def _find(entry: str, uuid: object) -> Any:
+def _find_by_uuid(uuid: str) -> Any:
+    try:
+        return pynvml.nvmlDeviceGetHandleByUUID(f"GPU-{uuid}")
+    except pynvml.NVMLError:
+        if "MIG-" in os.environ.get("CUDA_VISIBLE_DEVICES", ""):  # the UUID may be that of the instance
+            raise _Unknown(_MIG) from None
+        raise
+
+
+def _find_by_entry(entry: str) -> Any:
     if entry.startswith("MIG-"):
         raise _Unknown(_MIG)
-    if uuid is not None:
-        return pynvml.nvmlDeviceGetHandleByUUID("GPU-" + str(uuid).removeprefix("GPU-"))
-
     cards = {}
     for index in range(count := pynvml.nvmlDeviceGetCount()):
         with contextlib.suppress(*_ERRORS):  # a container may be shown cards that it is not allowed to open

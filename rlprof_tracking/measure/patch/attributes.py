@@ -8,9 +8,11 @@ from __future__ import annotations
 
 import gc
 from collections.abc import Iterator
+from types import ModuleType
 from typing import Any
 
 _MAX_ATTRIBUTES = 512  # a larger dict holds data
+_HEAP_TYPE = 1 << 9
 
 
 def own(target: object, name: str) -> Any:
@@ -38,6 +40,12 @@ def held_values(target: object) -> list[Any]:
 
 def _values(mapping: dict[Any, Any]) -> list[Any]:
     return list(mapping.values()) if len(mapping) <= _MAX_ATTRIBUTES else []
+
+
+def is_plain_object(value: object) -> bool:
+    """Whether it is an instance of a class written in Python, and no container, class or module. Runs no code of its."""
+    kind = type(value)
+    return bool(kind.__flags__ & _HEAP_TYPE) and not issubclass(kind, (type, ModuleType, list, tuple, set, dict, str))
 
 
 def subclasses(cls: Any) -> Iterator[Any]:

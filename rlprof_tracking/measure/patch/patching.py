@@ -1,15 +1,19 @@
 """Running our code around a method without touching its object or its class.
 
+    patches = PatchSet()
+    patches.method(env, "step", around)
+    patches.undo()
+
 A patch swaps the function's `__code__` for a stub that looks `self`, or else the thread, up in a table.
 The usual ways all do harm:
 
 - An attribute on the instance is pickled with it, so checkpoints would need this package.
 - An attribute on the class misses bound methods that were cached earlier, and from Python 3.13 a class that was
-  changed 1000 times loses its attribute cache for good, which bursts would reach within minutes.
+  changed 1000 times loses its attribute cache for good, which a loop of short trainings would reach.
 - A list of hooks, such as torch's for optimizers, cannot be changed while another thread goes through it.
 
-A call that is under way keeps the code that it began with, and while a patch is off, the function is exactly as it
-was. Libraries that read a function's code are never shown a stub: see `onlookers`.
+A call that is under way keeps the code that it began with. A patch keeps no object alive, and ends with its object.
+Libraries that read a function's code are never shown a stub: see `hiding`.
 """
 
 from __future__ import annotations
@@ -22,54 +26,78 @@ import threading
 import weakref
 from collections.abc import Iterable, Iterator
 from types import CodeType, FunctionType, MethodType
-from typing import Any
+from typing import Any, NamedTuple
 
 from rlprof_tracking.measure.patch.imports import OnImport, stop_waiting, when_imported
-from rlprof_tracking.measure.patch.stubs import EVERYWHERE, Around, Arounds, Shortcut, make_stub
+from rlprof_tracking.measure.patch.references import Reference, refer_to
+from rlprof_tracking.measure.patch.stubs import EVERYWHERE, Around, Arounds, Original, make_stub
+
+_CAN_BE_SUSPENDED = inspect.CO_GENERATOR | inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR
 
 
-class _Patch:
-    """One function's stub, shared by all the patch sets that use the function."""
+class _Requests(dict["PatchSet", Around]):
+    """What the patch sets want to run for one object or thread. A later set runs outside an earlier one."""
+
+    references: tuple[Reference, ...] = ()
+
+
+class _PatchedFunction:
+    """One function and its stub, shared by all the patch sets that use the function."""
 
     def __init__(self, function: FunctionType) -> None:
         self.function = function
-        self.owners: dict[PatchSet, dict[int, Around]] = {}
         self.code = function.__code__
         self.is_compiled = _is_compiled(self.code)
-        self._arounds, self._shortcut = Arounds(), Shortcut()
+        self.owners: set[PatchSet] = set()
+        self._requests: dict[int, _Requests] = {}
+        self._arounds = Arounds()
         self._original = _copy(function, self.code)
-        self._stub = make_stub(self._original, self._arounds, self._shortcut)
+        self._stub = make_stub(self._original, self._arounds)
 
-    def refresh(self) -> None:
-        """Make the function do what the patch sets that are on ask for."""
-        wanted: dict[int, Around] = {}
-        for owner, arounds in self.owners.items():
-            if owner.on and not self.is_compiled and not (_lifts and owner.liftable):
-                for key, around in arounds.items():
-                    wanted[key] = _nest(around, wanted[key]) if key in wanted else around
-        # The garbage collector cannot see into a code object, so nothing stale may be left in the stub's constants.
-        self._shortcut.clear()
-        self._arounds.update(wanted)
-        for key in self._arounds.keys() - wanted.keys():
-            del self._arounds[key]
-        for key, around in list(wanted.items())[:1]:
-            targets = [owner.targets[key] for owner in self.owners if key in owner.targets]
-            if targets or len(wanted) == 1:
-                self._shortcut.point(around, *targets[:1])
+    def add(self, owner: PatchSet, key: int, around: Around, target: object) -> None:
+        """`target` is the object whose id is the key, or `None`."""
+        if key not in self._requests:
+            self._requests[key] = _Requests()
+            if target is not None:
+                # Another object may get the same id. The callbacks are native, so they cannot swallow a Ctrl-C.
+                removals = [functools.partial(table.pop, key) for table in (self._arounds, self._requests)]
+                self._requests[key].references = tuple(refer_to(target, remove) for remove in removals)
+        self._requests[key][owner] = around
+        self.owners.add(owner)
+        self.refresh([key])
+
+    def remove(self, owner: PatchSet, keys: Iterable[int] | None = None) -> None:
+        keys = list(self._requests if keys is None else keys)
+        for key in keys:
+            requests = self._requests.get(key, _Requests())
+            requests.pop(owner, None)
+            if not requests:
+                self._requests.pop(key, None)
+        self.refresh(keys)
+
+    def refresh(self, keys: Iterable[int] | None = None) -> None:
+        """Make the function do what is requested."""
+        for key in list(self._requests if keys is None else keys):
+            requests = self._requests.get(key, _Requests())
+            wanted = [around for owner, around in requests.items() if not (_lifts and owner.liftable)]
+            if wanted and not self.is_compiled:
+                self._arounds[key] = functools.reduce(_nest, wanted)
+            else:
+                self._arounds.pop(key, None)
         function = self.function
-        if wanted and function.__code__ is self.code:
+        if self._arounds and function.__code__ is self.code:
             vars(function).setdefault("__wrapped__", self._original)  # so that `inspect` finds the source
             function.__code__ = self._stub
-        elif not wanted and function.__code__ is self._stub:
+        elif not self._arounds and function.__code__ is self._stub:
             function.__code__ = self.code
-            self._unlink(function)
+            self._unwrap(function)
 
     def unpatched(self) -> FunctionType:
         copy = _copy(self.function, self.code)
-        self._unlink(copy)
+        self._unwrap(copy)
         return copy
 
-    def _unlink(self, function: FunctionType) -> None:
+    def _unwrap(self, function: FunctionType) -> None:
         if vars(function).get("__wrapped__") is self._original:
             del vars(function)["__wrapped__"]
 
@@ -84,8 +112,11 @@ def _copy(function: FunctionType, code: CodeType) -> FunctionType:
     return copy
 
 
-def _nest(outer: Around, inner: Around) -> Around:
-    return lambda original, args, kwargs: outer(lambda *a, **k: inner(original, a, k), args, kwargs)
+def _nest(inner: Around, outer: Around) -> Around:
+    def nested(original: Original, /, *args: Any, **kwargs: Any) -> Any:
+        return outer(functools.partial(inner, original), *args, **kwargs)
+
+    return nested
 
 
 def _is_compiled(code: CodeType) -> bool:
@@ -97,8 +128,8 @@ def _is_compiled(code: CodeType) -> bool:
 
 
 # Functions belong to the whole process, so the record of their patches does too.
-_patches: dict[FunctionType, _Patch] = {}
-_lifts: list[None] = []
+_patches: dict[FunctionType, _PatchedFunction] = {}
+_lifts: list[None] = []  # one entry for each open `lifted()`
 _lock = threading.RLock()
 
 
@@ -125,16 +156,24 @@ def lifted() -> Iterator[None]:
                 patch.refresh()
 
 
+class _PatchedMethod(NamedTuple):
+    target: Reference
+    function: FunctionType
+    around: Around
+
+
 class PatchSet:
-    """Patches that are switched and undone together."""
+    """Patches that are undone together. A set has one patch for a method of an object: a second replaces the first.
+
+    Args:
+        liftable: Whether its patches are taken out while torch.compile reads code.
+    """
 
     def __init__(self, liftable: bool = True) -> None:
-        self.on, self.liftable = True, liftable
-        #: By id. Holding the objects keeps their ids from being reused.
-        self.targets: dict[int, object] = {}
-        self._patches: list[_Patch] = []
-        self._methods: list[tuple[object, str, Around, FunctionType]] = []
-        self._fronts: list[_Front] = []
+        self.liftable = liftable
+        self._patches: list[_PatchedFunction] = []
+        self._methods: dict[tuple[int, str], _PatchedMethod] = {}
+        self._forwarders: list[_Forwarder] = []
         self._imports: list[tuple[str, OnImport]] = []
         self._variables: list[tuple[dict[str, Any], str, object, object]] = []
 
@@ -144,15 +183,18 @@ class PatchSet:
         if isinstance(bound, FunctionType):  # set on the instance
             return self.function(bound, around)
         if callable(bound) and not isinstance(getattr(bound, "__func__", None), FunctionType):
-            bound = self._put_front(target, name)
-        if not isinstance(bound, MethodType):
+            bound = self._forward_native(target, name)
+        if not isinstance(bound, MethodType) or not isinstance(bound.__func__, FunctionType):
             return False
-        self.targets[id(bound.__self__)] = bound.__self__
-        if not self._add(bound.__func__, id(bound.__self__), around):
+        if not self._add(bound.__func__, id(bound.__self__), around, bound.__self__):
             return False
-        assert isinstance(bound.__func__, FunctionType)
-        self._methods.append((target, name, around, bound.__func__))
+        key = (id(target), name)
+        reference = refer_to(target, functools.partial(self._methods.pop, key))
+        self._methods[key] = _PatchedMethod(reference, bound.__func__, around)
         return True
+
+    def has(self, target: object, name: str) -> bool:
+        return (id(target), name) in self._methods
 
     def function(self, function: object, around: Around) -> bool:
         """Run `around` for this thread's calls of `function`, by whatever name they reach it."""
@@ -162,14 +204,14 @@ class PatchSet:
         """The same for the calls of every thread."""
         return self._add(function, EVERYWHERE, around)
 
-    def front(self, cls: type, name: str, around: Around) -> bool:
+    def class_method(self, cls: type, name: str, around: Around) -> bool:
         """As `function`, for a method of `cls` itself that is a generator function, or no Python function at all."""
-        front = _Front(cls, name, vars(cls)[name])
-        self._fronts.append(front)
-        return self.function(front.function, around)
+        forwarder = _Forwarder(cls, name, vars(cls)[name])
+        self._forwarders.append(forwarder)
+        return self.function(forwarder.function, around)
 
     def variable(self, variables: dict[str, Any], name: str, stand_in: object) -> None:
-        """Replace one of a module's. It is put back unless it has been assigned to since."""
+        """Replace one of a module's variables. It is put back unless it has been assigned to since."""
         self._variables.append((variables, name, variables[name], stand_in))
         variables[name] = stand_in
 
@@ -182,99 +224,93 @@ class PatchSet:
         """The functions that are left alone, because torch.compile has built them into a graph."""
         return [patch.function.__qualname__ for patch in self._patches if patch.is_compiled]
 
-    def switch(self, on: bool) -> None:
-        with _lock:
-            self.on = on
-            for patch in self._patches:
-                patch.refresh()
-
     def follow_rewrites(self) -> None:
         """Patch methods that were replaced: loading a model rewrites the classes that `__main__` defines."""
         with _lock:
-            for entry in list(self._methods):
-                target, name, around, function = entry
-                now = getattr(getattr(target, name, None), "__func__", function)
-                if now is not function and now.__qualname__ == function.__qualname__:
-                    self._methods = [other for other in self._methods if other is not entry]
-                    self.method(target, name, around)
+            for (_, name), method in self._methods.copy().items():
+                target = method.target()
+                current = getattr(getattr(target, name, None), "__func__", method.function)
+                if current is not method.function and current.__qualname__ == method.function.__qualname__:
+                    self.method(target, name, method.around)
 
     def forget(self, targets: Iterable[object]) -> None:
         """Undo the patches of these objects only."""
         keys = set(map(id, targets))
         with _lock:
-            self._methods = [entry for entry in self._methods if id(entry[0]) not in keys]
-            self.targets = {key: target for key, target in self.targets.items() if key not in keys}
+            for key in list(self._methods):
+                if key[0] in keys:
+                    self._methods.pop(key, None)
             for patch in self._patches:
-                arounds = patch.owners[self]
-                patch.owners[self] = {key: arounds[key] for key in arounds if key not in keys}
-                patch.refresh()
+                patch.remove(self, keys)
 
     def undo(self) -> None:
         with _lock:
-            for patch in self._patches:
-                patch.owners.pop(self, None)
-                patch.refresh()
+            while self._patches:
+                patch = self._patches.pop()
+                patch.remove(self)
+                patch.owners.discard(self)
                 if not patch.owners:
                     _patches.pop(patch.function, None)
-            for front in self._fronts:
-                front.remove()
+            while self._forwarders:
+                self._forwarders.pop().remove()
             while self._variables:
                 variables, name, value, stand_in = self._variables.pop()
                 if variables.get(name) is stand_in:
                     variables[name] = value
-            for waiting in self._imports:
-                stop_waiting(*waiting)
-            self._patches, self._methods, self._fronts, self._imports, self.targets = [], [], [], [], {}
+            while self._imports:
+                stop_waiting(*self._imports.pop())
+            self._methods.clear()
 
-    def _add(self, function: object, key: int, around: Around) -> bool:
-        if not isinstance(function, FunctionType) or function.__code__.co_flags & _SUSPENDS:
+    def _add(self, function: object, key: int, around: Around, target: object = None) -> bool:
+        if not isinstance(function, FunctionType) or function.__code__.co_flags & _CAN_BE_SUSPENDED:
             return False
         with _lock:
             if function not in _patches:
-                _patches[function] = _Patch(function)
+                _patches[function] = _PatchedFunction(function)
             patch = _patches[function]
             if self not in patch.owners:
                 self._patches.append(patch)
-            patch.owners.setdefault(self, {})[key] = around
-            patch.refresh()
+            patch.add(self, key, around, target)
         return True
 
-    def _put_front(self, target: object, name: str) -> object:
+    def _forward_native(self, target: object, name: str) -> object:
+        """The method with a Python function in front of it; `None` if that cannot be had."""
         native = inspect.getattr_static(type(target), name, None)
         if not hasattr(native, "__get__") or name in getattr(target, "__dict__", ()):
             return None
         try:
-            self._fronts.append(_Front(type(target), name, native))
+            self._forwarders.append(_Forwarder(type(target), name, native))
         except TypeError:  # the class cannot be changed
             return None
         return getattr(target, name)
 
 
-class _Front:
+class _Forwarder:
     """A Python function, which can be patched, in front of a method that cannot: native code, or a generator."""
 
     def __init__(self, cls: type, name: str, native: Any) -> None:
-        def front(self: object, *args: Any, **kwargs: Any) -> Any:
+        def forward(self: object, *args: Any, **kwargs: Any) -> Any:
             return native.__get__(self, cls)(*args, **kwargs)
 
-        self._cls, self._name, self._native, self.function = cls, name, native, front
-        self._inherited = name not in vars(cls)
+        self.function = forward
+        self._cls = cls
+        self._name = name
+        self._native = native
+        self._is_inherited = name not in vars(cls)
         setattr(cls, name, self)
 
     def __get__(self, instance: object, owner: type | None = None) -> Any:
         return self._native.__get__(None, owner) if instance is None else MethodType(self.function, instance)
 
     def __reduce__(self) -> tuple[Any, ...]:
+        """It is pickled as the method that it stands for."""
         return next, (iter([self._native]),)
 
     def remove(self) -> None:
-        if self._inherited:
+        if self._is_inherited:
             delattr(self._cls, self._name)
         else:
             setattr(self._cls, self._name, self._native)
-
-
-_SUSPENDS = inspect.CO_GENERATOR | inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR
 
 
 def _undo_in_child() -> None:

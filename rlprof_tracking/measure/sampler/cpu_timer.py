@@ -17,11 +17,13 @@ from types import FrameType
 from typing import Any
 
 from rlprof_tracking.measure.patch.main_thread import is_main_thread, native_action, on_main_thread
-from rlprof_tracking.measure.patch.onlookers import never_compile, own_work
+from rlprof_tracking.measure.patch.hiding import never_compile, own_work
 from rlprof_tracking.measure.patch.patching import PatchSet, unpatched
+from rlprof_tracking.measure.patch.stubs import Original
 from rlprof_tracking.measure.stacks import outwards
 
-_SIGEV_THREAD_ID, _TIMER_ABSTIME = 4, 1
+_SIGEV_THREAD_ID = 4
+_TIMER_ABSTIME = 1
 _Times = ctypes.c_long * 4  # the interval and the expiry, each as seconds and ns
 
 _SIGNAL_TAKEN = "the program handles SIGURG itself"
@@ -62,7 +64,8 @@ class CpuTimer:
         on_due: Callable[[Iterable[FrameType]], None],
         on_lost: Callable[[str], None],
     ) -> None:
-        self.on_due, self._on_lost = on_due, on_lost
+        self.on_due = on_due
+        self._on_lost = on_lost
         self._ids: list[ctypes.c_void_p] = []
         if reason := _obstacle() or self._create(clock, listener):
             self.give_way(reason)
@@ -75,7 +78,8 @@ class CpuTimer:
 
     def _create(self, clock: int, listener: threading.Thread) -> str | None:
         for thread in (threading.main_thread(), listener):
-            event, made = _SignalEvent(None, signal.SIGURG, _SIGEV_THREAD_ID, thread.native_id), ctypes.c_void_p()
+            event = _SignalEvent(None, signal.SIGURG, _SIGEV_THREAD_ID, thread.native_id)
+            made = ctypes.c_void_p()
             if _librt().timer_create(clock, ctypes.byref(event), ctypes.byref(made)):
                 return "the system gave no CPU timer"
             self._ids.append(made)
@@ -92,7 +96,8 @@ class CpuTimer:
         self._on_lost(reason)
 
     def close(self) -> None:
-        ids, self._ids = self._ids, []
+        ids = self._ids
+        self._ids = []
         for made in ids:
             _librt().timer_delete(made)
         _handler.remove(self)
@@ -159,12 +164,12 @@ class _Handler:
         for timer in self._timers:
             timer.give_way(reason)
 
-    def _set_handler(self, original: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        if args[0] == signal.SIGURG:
-            if args[-1] in (signal.SIG_DFL, self._handle):  # Lightning puts back all the handlers that it found
+    def _set_handler(self, original: Original, number: int, handler: object) -> Any:
+        if number == signal.SIGURG:
+            if handler in (signal.SIG_DFL, self._handle):  # a framework may put back all the handlers that it found
                 return signal.SIG_DFL
             self._give_way(_SIGNAL_TAKEN)
-        return original(*args, **kwargs)
+        return original(number, handler)
 
     def _set_wakeup_fd(self, descriptor: int, /, **options: bool) -> int:
         """Our signals would fill a descriptor that is not being read, and the program's own would then be lost."""
@@ -172,7 +177,7 @@ class _Handler:
             self._give_way(_WAKEUP_TAKEN)
         return _set_wakeup_fd(descriptor, **options)
 
-    def _debug(self, original: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    def _debug(self, original: Original, /, *args: Any, **kwargs: Any) -> Any:
         self._give_way(_DEBUGGED)
         return original(*args, **kwargs)
 

@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import ast
 import contextlib
-import linecache
 import re
 from collections import defaultdict
+from collections.abc import Callable
 
 from rlprof_tracking.measure.sampler.frames import Frame, Frames
 from rlprof_tracking.measure.sampler.layout import BESIDE_UPDATE, lay_out
+from rlprof_tracking.measure.sampler.sources import Lines
 
 _BUFFER = r".*(buffer|memory|replay|storage)[\w.]*\."
 
@@ -28,21 +29,26 @@ _NO_WORK = ("time.sleep", "gc.collect")
 
 
 class Estimator:
-    def __init__(self) -> None:
+    """`source_of` gives the lines of a frame's file."""
+
+    def __init__(self, source_of: Callable[[Frame], Lines]) -> None:
+        self._source_of = source_of
+        # By file: the lines that lead to a step of the env, and those that lead to an update.
         self._leads: defaultdict[str, dict[str, set[int]]] = defaultdict(lambda: {"env_step": set(), "update": set()})
         self._layouts: dict[str, dict[int, str]] = {}
         self._named: dict[str, str | None] = {}
 
     def learn(self, frames: Frames, phase: str) -> None:
         """From a sample in a phase that timers know: its callers' lines lead there."""
-        if phase in ("env_step", "update"):
-            for frame in frames:
-                if not frame.is_own or (phase == "env_step" and frame.name == "step"):
-                    if frame.name in ("step", "backward"):
-                        break
-                elif frame.line not in (lines := self._leads[frame.path][phase]):
-                    lines.add(frame.line)
-                    self._layouts.pop(frame.path, None)
+        if phase not in ("env_step", "update"):
+            return
+        for frame in frames:
+            is_caller = frame.is_own and not (phase == "env_step" and frame.name == "step")
+            if not is_caller and frame.name in ("step", "backward"):
+                return
+            if is_caller and frame.line not in self._leads[frame.path][phase]:
+                self._leads[frame.path][phase].add(frame.line)
+                self._layouts.pop(frame.path, None)
 
     def phase_of(self, frames: Frames) -> str | None:
         names = [f"{frame.module}.{frame.qualified}" for frame in frames]
@@ -66,8 +72,9 @@ class Estimator:
 
     def _by_place(self, frame: Frame) -> str | None:
         if frame.path not in self._layouts:
-            leads, self._layouts[frame.path] = self._leads[frame.path], {}
-            with contextlib.suppress(SyntaxError, ValueError):  # a notebook's cell, or a file that was edited since
-                tree = ast.parse("".join(linecache.getlines(frame.path)))
+            leads = self._leads[frame.path]
+            self._layouts[frame.path] = {}
+            with contextlib.suppress(SyntaxError, ValueError):  # a notebook's cell
+                tree = ast.parse("".join(self._source_of(frame)))
                 self._layouts[frame.path] = lay_out(tree, leads["env_step"], leads["update"])
         return self._layouts[frame.path].get(frame.line)

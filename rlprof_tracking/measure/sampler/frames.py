@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import linecache
 import re
 import sys
 import sysconfig
@@ -11,16 +10,14 @@ from pathlib import PurePath
 from types import CodeType
 from typing import Any, NamedTuple
 
-from rlprof_tracking.measure.patch.onlookers import OUR_FILES, is_own_work
+from rlprof_tracking.measure.libraries import training_packages
+from rlprof_tracking.measure.patch.hiding import OUR_FILES, is_own_work
 from rlprof_tracking.measure.sampler.bytecode import Instructions, full_name, has_just_begun, line_at
-from rlprof_tracking.measure.sampler.sampling import Met, RawStack
+from rlprof_tracking.measure.sampler.sampling import RawStack, ThreadState
+from rlprof_tracking.measure.sampler.sources import Lines, source_of
+from rlprof_tracking.records.redaction import quote_line
 from rlprof_tracking.records.trails import COLLECTING, Trail
 
-#: Where the user's code only starts one of these, the line to look at is the library's.
-_RL_LIBRARIES = frozenset((
-    "stable_baselines3", "sb3_contrib", "sbx", "rl_zoo3", "lightning", "pytorch_lightning", "trl", "transformers",
-    "rsl_rl", "skrl", "torchrl", "tianshou", "ray",
-))  # fmt: skip
 _STARTS_TRAINING = re.compile(r"learn|fit|train|main|run(_training)?|execute_epoch|__iter__")
 #: Library functions that only pass a call on.
 _RELAYS = re.compile(
@@ -30,8 +27,9 @@ _RELAYS = re.compile(
 #: Inside these the user's functions are traced, not run.
 _COMPILERS = re.compile(r"jax\..*\.cache_miss|torch\._dynamo\.convert_frame\..*")
 _INSTALLED = ("<frozen ", *{sysconfig.get_path(name) for name in ("stdlib", "platstdlib", "scripts")})
-_MAX_CALLERS, _MAX_CALLS, _MAX_TEXT = 6, 4, 120
-_MAX_REMEMBERED = 20_000
+_MAX_CALLERS = 6
+_MAX_CALLS = 4
+_MAX_TEXT = 120
 
 
 class Frame(NamedTuple):
@@ -45,6 +43,7 @@ class Frame(NamedTuple):
     package: str
     is_own: bool
     is_compiler: bool
+    source: str = ""  #: for the frame to look at: its line, as that may be stored
     native: str = ""  #: for the innermost frame, the native function that it is in
 
     def __str__(self) -> str:
@@ -57,17 +56,20 @@ Frames = tuple[Frame, ...]  #: outermost first
 class FrameReader:
     """Remembers what it has read, by the ids of code objects, which it keeps alive meanwhile."""
 
-    def __init__(self) -> None:
-        self.env_packages: frozenset[str] = frozenset()
-        self._frames: dict[tuple[int, int], tuple[CodeType, Frame | None]] = {}
-        self._instructions: dict[int, tuple[CodeType, Instructions]] = {}
+    def __init__(self, env_packages: frozenset[str] = frozenset()) -> None:
+        self.env_packages = env_packages
+        self._shown_packages = training_packages() | env_packages
+        self._sources: dict[int, Lines] = {}
+        self._codes: dict[int, CodeType] = {}
+        self._frames: dict[tuple[int, int], Frame | None] = {}
+        self._instructions: dict[int, Instructions] = {}
         self._own_work: set[int] = set()
 
-    def read(self, stack: RawStack, met: Met) -> Frames:
+    def read(self, stack: RawStack, state: ThreadState) -> Frames:
         """Without our own frames. Empty where the thread was doing work of ours."""
-        if len(self._frames) > _MAX_REMEMBERED:
-            self._frames, self._instructions = {}, {}
-        if met is Met.AFTERWARDS and stack:
+        for code, offset, variables in zip(stack[:6:3], stack[1:6:3], stack[2:6:3], strict=True):
+            self._frame(code, offset, variables)  # so that their ids stay theirs, also if they are left out below
+        if state is ThreadState.IN_PYTHON and stack:
             stack = self._step_back(stack)
         frames = [frame for frame in map(self._frame, stack[-3::-3], stack[-2::-3], stack[::-3]) if frame]
         if not frames or not self._own_work.isdisjoint(map(id, stack[::3])):
@@ -79,35 +81,49 @@ class FrameReader:
         is_innermost = frames[-1].code_id == id(code) and self._may_be_shown(frames[-1])
         if is_innermost and (names := self._of(code).called(offset)):
             frames[-1] = frames[-1]._replace(native=full_name(names, variables))
-        if met is Met.COLLECTING and frames[-1].native != "gc.collect":
+        if state is ThreadState.COLLECTING and frames[-1].native != "gc.collect":
             frames[-1] = frames[-1]._replace(native=COLLECTING)
         return tuple(frames)
 
     def _step_back(self, stack: RawStack) -> RawStack:
+        """From where Python noticed the signal to where the time most likely went."""
         entering = None
         if len(stack) > 3 and has_just_begun(*stack[:2]):
-            stack, entering = stack[3:], stack[0].co_name
+            entering = stack[0].co_name
+            stack = stack[3:]
         if not self._may_be_shown(self._frame(*stack[:3])):
             return stack
         return [stack[0], self._of(stack[0]).culprit(stack[1], entering), *stack[2:]]
 
     def _may_be_shown(self, frame: Frame | None) -> bool:
         """Only such a frame is worth disassembling."""
-        return frame is not None and (frame.is_own or frame.package in (*_RL_LIBRARIES, *self.env_packages))
+        return frame is not None and (frame.is_own or frame.package in self._shown_packages)
 
     def _of(self, code: CodeType) -> Instructions:
         if id(code) not in self._instructions:
-            self._instructions[id(code)] = (code, Instructions(code))
-        return self._instructions[id(code)][1]
+            self._instructions[id(code)] = Instructions(code)
+        return self._instructions[id(code)]
 
     def _frame(self, code: CodeType, offset: int, variables: dict[str, Any]) -> Frame | None:
         key = (id(code), offset)
         if key not in self._frames:
-            is_ours = code.co_filename.startswith(OUR_FILES)
             if is_own_work(code):
                 self._own_work.add(id(code))
-            self._frames[key] = (code, None if is_ours else _describe(code, offset, variables))
-        return self._frames[key][1]
+            frame = None if code.co_filename.startswith(OUR_FILES) else _describe(code, offset, variables)
+            self._frames[key] = frame
+            self._codes[id(code)] = code
+        return self._frames[key]
+
+    def with_source(self, frames: Frames, index: int) -> Frames:
+        """With the text of one frame's line."""
+        frame = frames[index]
+        source = quote_line(self.source_of(frame), frame.line)[:_MAX_TEXT]
+        return (*frames[:index], frame._replace(source=source), *frames[index + 1 :])
+
+    def source_of(self, frame: Frame) -> Lines:
+        if frame.code_id not in self._sources:
+            self._sources[frame.code_id] = source_of(self._codes[frame.code_id], frame.path)
+        return self._sources[frame.code_id]
 
 
 def _describe(code: CodeType, offset: int, variables: dict[str, Any]) -> Frame:
@@ -121,7 +137,7 @@ def _describe(code: CodeType, offset: int, variables: dict[str, Any]) -> Frame:
     is_installed = path.startswith(_INSTALLED) or not {"site-packages", "dist-packages"}.isdisjoint(parts)
     # Code that a library generates, such as a dataclass's, has no file. A notebook's and `python -c`'s is `__main__`.
     is_generated = path.startswith("<") and package not in ("__main__", "__mp_main__")
-    is_own = package not in _RL_LIBRARIES and not is_generated and (not is_installed or package == _main_package())
+    is_own = package not in training_packages() and not is_generated and (not is_installed or package == _main_package())
     qualified = getattr(code, "co_qualname", code.co_name).rpartition("<locals>.")[2]
     is_compiler = not is_own and bool(_COMPILERS.fullmatch(f"{module}.{code.co_name}"))
     line = line_at(code, offset)
@@ -138,7 +154,8 @@ def line_index(frames: Frames, env_packages: Iterable[str]) -> int:
     """Which frame has the line to look at: the innermost of the user's own code, or of the env's."""
     own = [index for index, frame in enumerate(frames) if frame.is_own or frame.package in env_packages]
     after = own[-1] + 1 if own else 0
-    library = [index for index in range(after, len(frames)) if frames[index].package in _RL_LIBRARIES]
+    libraries = training_packages()
+    library = [index for index in range(after, len(frames)) if frames[index].package in libraries]
     if library and (not own or _STARTS_TRAINING.fullmatch(frames[library[0]].name)):
         return library[-1]
     return own[-1] if own else len(frames) - 1
@@ -146,12 +163,22 @@ def line_index(frames: Frames, env_packages: Iterable[str]) -> int:
 
 def make_trail(frames: Frames, index: int, phase: str, part: str, waiting: bool) -> Trail:
     frame = frames[index]
-    leading = [caller for caller in frames[:index] if caller.is_own or caller.package in _RL_LIBRARIES]
+    libraries = training_packages()
+    leading = [caller for caller in frames[:index] if caller.is_own or caller.package in libraries]
     callers = tuple(dict.fromkeys(caller.qualified[:_MAX_TEXT] for caller in leading))
-    source = linecache.getline(frame.path, frame.line).strip()[:_MAX_TEXT]
     calls = _calls(frames[index + 1 :], frames[-1].native)
-    file, function = frame.file[-_MAX_TEXT:], frame.name[:_MAX_TEXT]
-    return Trail(phase, part, callers[-_MAX_CALLERS:], file, frame.line, function, source, frame.is_own, calls, waiting)
+    return Trail(
+        phase=phase,
+        part=part,
+        callers=callers[-_MAX_CALLERS:],
+        file=frame.file[-_MAX_TEXT:],
+        line=frame.line,
+        function=frame.name[:_MAX_TEXT],
+        source=frame.source,
+        is_own=frame.is_own,
+        calls=calls,
+        waiting=waiting,
+    )
 
 
 def _calls(inside: Sequence[Frame], native: str) -> tuple[str, ...]:

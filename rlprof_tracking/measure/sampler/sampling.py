@@ -22,23 +22,25 @@ from typing import Any, NamedTuple
 
 from rlprof_tracking.measure.sampler.cpu_timer import CpuTimer, is_in_handler
 from rlprof_tracking.measure.stacks import frames_of
-from rlprof_tracking.measure.thread_times import Spent, ThreadClock, between
-from rlprof_tracking.measure.timing.places import Place
-from rlprof_tracking.measure.timing.recorder import Recorder
+from rlprof_tracking.measure.thread_times import Spent, ThreadClock
+from rlprof_tracking.measure.timing.spans import Place
+from rlprof_tracking.measure.timing.stopwatch import Stopwatch
 
-#: Samples are this far apart for `_EAGER_S`. Then the gap doubles every `_DOUBLING_S`, up to the longest.
-_SHORTEST_GAP_S, _LONGEST_GAP_S = 0.008, 0.2
-_EAGER_S, _DOUBLING_S = 10.0, 1.5
-#: Nor does the gap pass this share of the run's age, which holds the standard error of a share to about 2 points.
-_GAP_PER_AGE = 1 / 250
-#: To meet stalls, the watcher looks at least this often, or later in the run, once in this many gaps.
-_STALL_GAP_S, _STALL_GAPS = 0.14, 2
+#: The gap between samples is this share of the run's age, which holds the standard error of a share to 2.5 points.
+_GAP_PER_AGE = 1 / 200
+_SHORTEST_GAP_S = 0.008
+_LONGEST_GAP_S = 0.2
+#: To meet stalls, the watcher looks at least this often, or later in the run, once in two gaps.
+_STALL_GAP_S = 0.14
 #: Below this share of the time, waits are not worth waking up for.
 _LEAST_WAITING = 0.03
 #: A look that is later than this has probably waited for the GIL, and so for the start of a wait. It counts for less.
-_LATE_S, _LATE_WEIGHT = 0.0006, 0.05
+_LATE_S = 0.0006
+_LATE_WEIGHT = 0.05
 _LONG_CALL_NS = 11_000_000  # more than the kernel's slowest tick
-_MAX_SAMPLES, _MAX_DEPTH = 20_000, 256
+_MAX_SAMPLES = 20_000
+_MAX_DEPTH = 256
+_ALL_SIGNALS = signal.valid_signals()
 _FACTS = operator.attrgetter("f_code", "f_lasti", "f_globals")
 
 #: Code, instruction and globals of each frame in turn, innermost first. A tuple for each frame would soon make Python
@@ -46,44 +48,71 @@ _FACTS = operator.attrgetter("f_code", "f_lasti", "f_globals")
 RawStack = list[Any]
 
 
-class Met(enum.Enum):
-    """How a sample met the thread."""
+class ThreadState(enum.Enum):
+    """What the thread was doing when a sample was taken."""
 
-    AFTERWARDS = enum.auto()  #: on a CPU, at the first point where Python looked for signals
+    IN_PYTHON = enum.auto()  #: on a CPU; the stack is that of the next point at which Python looked for signals
     COLLECTING = enum.auto()  #: the same, after a full garbage collection
-    RUNNING = enum.auto()  #: on a CPU, in native code that had let go of the GIL
+    IN_NATIVE_CODE = enum.auto()  #: on a CPU, in code that had let go of the GIL
     WAITING = enum.auto()
-    IN_PASSING = enum.auto()  #: not blocked, wherever it let go of the GIL; good for nothing but stalls
+    UNKNOWN = enum.auto()  #: not blocked, wherever it let go of the GIL; good for nothing but stalls
 
 
-class Sample(NamedTuple):
+class RawSample(NamedTuple):
     time_ns: int
     weight_ns: float  #: the time that it stands for
-    met: Met
-    place: Place  #: as far as the timers know
+    place: Place
+    state: ThreadState
     stack: RawStack
 
 
+def gap_at(age_s: float) -> float:
+    """The mean time between two samples of a run of this age, in seconds."""
+    return min(max(age_s * _GAP_PER_AGE, _SHORTEST_GAP_S), _LONGEST_GAP_S)
+
+
+def reweigh(samples: list[RawSample], spent: Spent, longest_look_gap_s: float) -> list[RawSample]:
+    """Spread the time without a core over the samples on a CPU, and make the waits add up to the time blocked."""
+    waits_ns = [sample.weight_ns for sample in samples if sample.state is ThreadState.WAITING]
+    # Time that a virtual machine loses to its host looks like waiting too, but no look meets it.
+    blocked_ns = min(spent.blocked, len(waits_ns) * longest_look_gap_s * 1e9)
+    scales = {ThreadState.WAITING: blocked_ns / max(sum(waits_ns), 1), ThreadState.UNKNOWN: 1.0}
+    on_cpu = 1 + spent.ready / max(spent.running, 1)
+    return [sample._replace(weight_ns=sample.weight_ns * scales.get(sample.state, on_cpu)) for sample in samples]
+
+
 class Sampler:
-    """Samples the thread that starts it.
+    """Samples the thread that starts it, which is that of the stopwatch.
 
     Args:
         on_gap: Told why time on a CPU is not sampled.
         peers: With so many processes that do the same, each needs fewer samples.
+        only_in_spans: Outside all spans no stack is read.
     """
 
-    def __init__(self, recorder: Recorder, on_gap: Callable[[str], None], peers: int = 1) -> None:
-        self._recorder, self._on_gap, self._peers = recorder, on_gap, peers
-        self._samples: deque[Sample] = deque(maxlen=_MAX_SAMPLES)
+    def __init__(
+        self,
+        stopwatch: Stopwatch,
+        on_gap: Callable[[str], None] = lambda reason: None,
+        peers: int = 1,
+        only_in_spans: bool = False,
+    ) -> None:
+        self._stopwatch = stopwatch
+        self._on_gap = on_gap
+        self._peers = peers
+        self._only_in_spans = only_in_spans
+        self._samples: deque[RawSample] = deque(maxlen=_MAX_SAMPLES)
         self._random = random.Random(0)
         self._clock: ThreadClock | None = None
         self._timer: CpuTimer | None = None
         self._watcher = threading.Thread(target=self._watch, name="rlprof-sampler", daemon=True)
         self._stopped = threading.Event()
-        self._sampling, self._stopping = threading.Lock(), threading.Lock()
-        self._due_ns = self._collections = 0
-        self._eager_s, self._waits_matter = 0.0, True
-        self.slack = 1  #: the watcher's looks are so many times further apart than usual
+        self._sampling = threading.Lock()
+        self._stopping = threading.Lock()
+        self._due_ns = 0  # on the thread's CPU clock
+        self._collections = 0
+        self._born_s = 0.0
+        self._waits_matter = True
 
     @property
     def sees_cpu(self) -> bool:
@@ -96,22 +125,21 @@ class Sampler:
 
     def start(self, age_s: float = 0.0) -> None:
         """`age_s` is how long the loop has been sampled before."""
-        self._thread = threading.get_ident()
-        self._eager_s = time.perf_counter() - age_s
+        self._born_s = time.perf_counter() - age_s
         if ThreadClock.exists():
             self._clock = ThreadClock()
             self._spent = self._clock.read()
         self._watcher.start()
         if self._clock is None:
             self._on_gap("that needs Linux, as does sampling waits")
-        else:
-            self._timer = CpuTimer(self._clock.cpu_clock, self._watcher, self._take_due, self._on_gap)
-            self._due_ns = self._spent.running + round(self._gap_s() * 1e9 * self._random.random())
-            self._timer.set(self._due_ns)
+            return
+        self._timer = CpuTimer(self._clock.cpu_clock, self._watcher, self._take_due, self._on_gap)
+        self._due_ns = self._spent.running + round(self._gap_s() * 1e9 * self._random.random())
+        self._timer.set(self._due_ns)
 
     def hurry(self) -> None:
-        """Sample often for a while, as the loop has changed."""
-        self._eager_s = time.perf_counter()
+        """Sample as often as at the start, since the loop has changed."""
+        self._born_s = time.perf_counter()
 
     def stop(self) -> None:
         if self._timer is not None:
@@ -123,20 +151,32 @@ class Sampler:
         if self._watcher.is_alive() and self._watcher is not threading.current_thread():
             self._watcher.join(1.0)
 
+    def take(self) -> list[RawSample]:
+        samples = [self._samples.popleft() for _ in range(len(self._samples))]
+        spent = Spent(1, 0, 0)
+        with contextlib.suppress(OSError):  # the thread has ended
+            if self._clock is not None:
+                total = self._clock.read()
+                spent = total.since(self._spent)
+                self._spent = total
+        return reweigh(samples, spent, longest_look_gap_s=2 * self._stall_gap_s())
+
     def _gap_s(self) -> float:
-        age_s = max(time.perf_counter() - self._eager_s, _EAGER_S)
-        doubled_s = _SHORTEST_GAP_S * 2 ** min((age_s - _EAGER_S) / _DOUBLING_S, 32)
-        return min(doubled_s, age_s * _GAP_PER_AGE, _LONGEST_GAP_S) * self._peers
+        return gap_at(time.perf_counter() - self._born_s) * self._peers
 
     def _stall_gap_s(self) -> float:
-        return max(_STALL_GAP_S, _STALL_GAPS * self._gap_s() / self._peers)
+        return max(_STALL_GAP_S, 2 * self._gap_s() / self._peers)
 
-    def _add(self, frames: Iterable[FrameType], weight_ns: float, met: Met) -> None:
-        self._samples.append(
-            Sample(time.perf_counter_ns(), weight_ns, met, self._recorder.node.place, _flatten(frames))
-        )
+    def _sample(self, frames: Iterable[FrameType], weight_ns: float, state: ThreadState) -> RawSample:
+        """No frame is kept, since it would keep the loop's variables alive."""
+        section = self._stopwatch.section
+        is_wanted = not self._only_in_spans or section is not self._stopwatch.root
+        stack = list(chain.from_iterable(map(_FACTS, islice(frames, _MAX_DEPTH)))) if is_wanted else []
+        return RawSample(time.perf_counter_ns(), weight_ns, section.place, state, stack)
 
-    def _take_due(self, frames: Iterable[FrameType], met: Met = Met.AFTERWARDS) -> None:
+    # When the CPU timer is due
+
+    def _take_due(self, frames: Iterable[FrameType], state: ThreadState = ThreadState.IN_PYTHON) -> None:
         """Both threads hear of the timer, and the first one takes the sample."""
         if self._clock is None or self._timer is None or not self._sampling.acquire(blocking=False):
             return
@@ -148,21 +188,24 @@ class Sampler:
                 missed_ns = late_ns - late_ns % gap_ns
                 self._due_ns += missed_ns + round(gap_ns * (0.5 + self._random.random()))
                 if late_ns > _LONG_CALL_NS and self._has_just_collected():
-                    met = Met.COLLECTING
-                self._add(frames, missed_ns + gap_ns, met)
+                    state = ThreadState.COLLECTING
+                self._samples.append(self._sample(frames, missed_ns + gap_ns, state))
         finally:
             self._sampling.release()
         self._timer.set(self._due_ns)  # only now, or a signal that comes at once would find the lock taken
 
     def _has_just_collected(self) -> bool:
         """A callback of the collector would know for sure, but would swallow a Ctrl-C that came meanwhile."""
-        before, self._collections = self._collections, gc.get_stats()[-1]["collections"]
+        before = self._collections
+        self._collections = gc.get_stats()[-1]["collections"]
         return self._collections > before and not any(gc.get_count()[1:])
+
+    # The second thread
 
     def _watch(self) -> None:
         if self._clock is not None:
             # Leaving `sigtimedwait`, this thread would take a pending Ctrl-C, and the main thread would sleep on.
-            signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
+            signal.pthread_sigmask(signal.SIG_BLOCK, _ALL_SIGNALS)
         with contextlib.suppress(OSError):  # the sampled thread has ended
             self._watch_until_stopped()
         self._stopped.wait()
@@ -171,18 +214,20 @@ class Sampler:
 
     def _watch_until_stopped(self) -> None:
         looked_s = judged_s = time.perf_counter()
-        spent = self._clock.read() if self._clock else None
+        judged = self._spent if self._clock else Spent(0, 0, 0)
         while not self._stopped.is_set():
-            gap_s = self.slack * min(self._gap_s() if self._waits_matter else math.inf, self._stall_gap_s())
+            gap_s = min(self._gap_s() if self._waits_matter else math.inf, self._stall_gap_s())
             look_s = time.perf_counter() + gap_s * self._random.uniform(0.6, 1.4)
             if self._sleep_until(look_s):
                 now_s = time.perf_counter()
                 self._look(min(now_s - looked_s, gap_s), is_late=now_s - look_s > _LATE_S)
                 looked_s = now_s
-            if self._clock and spent and look_s > judged_s + 1:
-                before, spent, judged_s = spent, self._clock.read(), look_s
-                recent = between(before, spent)
+            if self._clock and look_s > judged_s + 1:
+                total = self._clock.read()
+                recent = total.since(judged)
                 self._waits_matter = recent.blocked > _LEAST_WAITING * sum(recent)
+                judged = total
+                judged_s = look_s
 
     def _sleep_until(self, look_s: float) -> bool:
         """Returns whether the look is still wanted."""
@@ -198,34 +243,13 @@ class Sampler:
 
     def _take_unanswered(self) -> None:
         """The thread is in native code, and Python would notice the signal only some lines on."""
-        if not is_in_handler(frames := frames_of(self._thread)):
-            self._take_due(frames, Met.RUNNING)
+        frames = frames_of(self._stopwatch.thread)
+        if not is_in_handler(frames):
+            self._take_due(frames, ThreadState.IN_NATIVE_CODE)
 
     def _look(self, gap_s: float, is_late: bool) -> None:
-        time_ns, place = time.perf_counter_ns(), self._recorder.node.place
-        stack = _flatten(frames_of(self._thread))
+        sample = self._sample(frames_of(self._stopwatch.thread), gap_s * 1e9, ThreadState.WAITING)
         if self._clock is not None and self._clock.is_blocked():
-            weight_ns = gap_s * 1e9 * (_LATE_WEIGHT if is_late else 1)
-            self._samples.append(Sample(time_ns, weight_ns, Met.WAITING, place, stack))
+            self._samples.append(sample._replace(weight_ns=sample.weight_ns * _LATE_WEIGHT) if is_late else sample)
         elif not self.sees_cpu:
-            self._samples.append(Sample(time_ns, gap_s * 1e9, Met.IN_PASSING, place, stack))
-
-    def take(self) -> list[Sample]:
-        """The samples so far. Time without a core is spread over those on a CPU; the waits add up to their total."""
-        samples = [self._samples.popleft() for _ in range(len(self._samples))]
-        spent = Spent(1, 0, 0)
-        with contextlib.suppress(OSError):
-            if self._clock is not None:
-                before, self._spent = self._spent, self._clock.read()
-                spent = between(before, self._spent)
-        waits_ns = [sample.weight_ns for sample in samples if sample.met is Met.WAITING]
-        # Time that a virtual machine loses to its host looks like waiting too, but no look meets it.
-        blocked_ns = min(spent.blocked, len(waits_ns) * 2 * self.slack * self._stall_gap_s() * 1e9)
-        scales = {Met.WAITING: blocked_ns / max(sum(waits_ns), 1), Met.IN_PASSING: 1.0}
-        on_cpu = 1 + spent.ready / max(spent.running, 1)
-        return [sample._replace(weight_ns=sample.weight_ns * scales.get(sample.met, on_cpu)) for sample in samples]
-
-
-def _flatten(frames: Iterable[FrameType]) -> RawStack:
-    """No frame is kept, since it would keep the loop's variables alive."""
-    return list(chain.from_iterable(map(_FACTS, islice(frames, _MAX_DEPTH))))
+            self._samples.append(sample._replace(state=ThreadState.UNKNOWN))

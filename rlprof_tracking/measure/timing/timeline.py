@@ -1,4 +1,4 @@
-"""Picks stretches of fully timed intervals for the run's timeline."""
+"""Picks stretches of intervals for the run's timeline, spread over its whole length."""
 
 from __future__ import annotations
 
@@ -6,10 +6,16 @@ from collections.abc import Callable
 
 import numpy as np
 
+from rlprof_tracking.measure.open_window import OpenWindow
 from rlprof_tracking.measure.probe import Probe
-from rlprof_tracking.measure.tally import Tally
-from rlprof_tracking.measure.timing.ledger import Sums
+from rlprof_tracking.measure.timing.laps import Lap
+from rlprof_tracking.measure.timing.cpu_use import Floats, Ints
+from rlprof_tracking.measure.timing.phase_log import Intervals
 from rlprof_tracking.records.timeline import MAX_STRETCH_INTERVALS, MAX_STRETCHES, Interval, Timeline
+
+#: While a run has fewer stretches than the first figure, a lap gives as many as the second.
+_FEW_STRETCHES = 8
+_EARLY_STRETCHES_IN_LAP = 4
 
 
 class TimelineSample(Probe):
@@ -18,49 +24,45 @@ class TimelineSample(Probe):
     name = "the timeline"
 
     def __init__(self, cores: Callable[[], float | None]) -> None:
-        self._cores, self._timeline = cores, Timeline()
-        self._started_ns: int | None = None
-        self._elapsed_ns = self._due_ns = 0
+        self._cores = cores
+        self._timeline = Timeline()
+        self._age_ns = 0  # of the run, at the start of the next lap
+        self._due_ns = 0
 
     def continue_run(self, timeline: Timeline, elapsed_ns: int) -> None:
         """Add to `timeline`, of a run that had lasted `elapsed_ns` before this start."""
-        for stretch in self._timeline.stretches if not elapsed_ns else ():  # taken before the run was opened
-            timeline.add(stretch)
-        self._timeline, self._elapsed_ns = timeline, elapsed_ns
-        if elapsed_ns and timeline.stretches:  # a run of many short calls must not pay for a sample in each
+        if not elapsed_ns:
+            for stretch in self._timeline.stretches:  # taken before the run was opened
+                timeline.add(stretch)
+        elif timeline.stretches:  # a run of many short calls must not pay for a sample in each
             self._due_ns = round(timeline.stretches[-1][0].start_ms * 1e6) + elapsed_ns // MAX_STRETCHES
+        self._timeline = timeline
+        self._age_ns += elapsed_ns
 
-    def add_phases(self, tally: Tally, sums: Sums) -> None:
-        edges_ns = sums.intervals.edges_ns
-        self._started_ns = self._started_ns or int(edges_ns[0])
-        origin_ns = self._started_ns - self._elapsed_ns
-        if (age_ns := int(edges_ns[-1]) - origin_ns) >= self._due_ns:
-            self._due_ns = age_ns + age_ns // MAX_STRETCHES
-            count = 4 if len(self._timeline.stretches) < 8 else 1
-            for stretch in _pick_stretches(sums, count, origin_ns, self._cores()):
+    def forget_past(self) -> None:
+        self._timeline = Timeline()
+        self._age_ns = 0
+        self._due_ns = 0
+
+    def add_lap(self, window: OpenWindow, lap: Lap) -> None:
+        began_ns = self._age_ns
+        self._age_ns += lap.end_ns - lap.start_ns - lap.suspended_ns
+        if self._age_ns < self._due_ns:
+            return
+        self._due_ns = self._age_ns + self._age_ns // MAX_STRETCHES
+        edges_ms = (began_ns + np.append(0, lap.intervals.lengths_ns.cumsum())) / 1e6
+        count = _EARLY_STRETCHES_IN_LAP if len(self._timeline.stretches) < _FEW_STRETCHES else 1
+        for rows in np.array_split(np.flatnonzero(lap.intervals.lengths_ns), count):
+            if stretch := self._stretch(lap.intervals, rows[:MAX_STRETCH_INTERVALS], edges_ms.round(4)):
                 self._timeline.add(stretch)
 
-
-def _pick_stretches(sums: Sums, count: int, origin_ns: int, cores: float | None) -> list[list[Interval]]:
-    """The longest stretch in each of `count` parts of the batch. Without `cores`, no utilisation is given."""
-    intervals = sums.intervals
-    hides = any(place.anchor and place.anchor.phase != place.phase for place in sums.places)
-    exact = intervals.cells.seen[intervals.cell] | (not hides)
-    names = list(dict.fromkeys(place.phase for place in sums.places))
-    phase = np.array([names.index(place.phase) for place in sums.places])[intervals.place]
-    stretches = []
-    for rows in np.array_split(np.arange(len(phase)), count):
-        bounds = np.flatnonzero(np.diff(exact[rows], prepend=False, append=False)).reshape(-1, 2)
-        if not len(bounds):
-            continue
-        low, high = rows[0] + bounds[np.diff(bounds).argmax()]
-        cuts = np.append(low + np.flatnonzero(np.diff(phase[low:high], prepend=-1)), high)[: MAX_STRETCH_INTERVALS + 1]
-        edges = ((intervals.edges_ns[cuts] - origin_ns) / 1e6).round(4).tolist()
-        each = np.diff(intervals.edges_ns[low : cuts[-1] + 1])
-        rates = intervals.cpu_rate[intervals.cell[low : cuts[-1]]]
-        wall, cpu = (np.add.reduceat(ns, cuts[:-1] - low) for ns in (each, each * rates))
-        utils = (100 * cpu / np.maximum(wall * cores, 1)).clip(0, 100).tolist() if cores else [None] * len(wall)
-        rows_out = zip(edges, edges[1:], phase[cuts[:-1]].tolist(), utils, strict=False)
-        if stretch := [Interval(start, end, names[code], util) for start, end, code, util in rows_out if end > start]:
-            stretches.append(stretch)
-    return stretches
+    def _stretch(self, intervals: Intervals, rows: Ints, edges_ms: Floats) -> list[Interval]:
+        cores = self._cores()
+        stretch = []
+        for row in rows.tolist():
+            util_pct = None
+            if cores:
+                util_pct = min(100 * float(intervals.cpu_ns[row]) / (int(intervals.lengths_ns[row]) * cores), 100.0)
+            phase = intervals.names[intervals.phases[row]]
+            stretch.append(Interval(float(edges_ms[row]), float(edges_ms[row + 1]), phase, util_pct))
+        return stretch

@@ -2,36 +2,36 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from types import ModuleType
 from typing import Any
 
 from rlprof_tracking.measure.patch.attributes import subclasses
-from rlprof_tracking.measure.timing.places import Span
-from rlprof_tracking.measure.timing.recorder import Recorder
-from rlprof_tracking.measure.timing.timers import time_function
+from rlprof_tracking.measure.patch.stubs import Original
+from rlprof_tracking.measure.timing.spans import Span
+from rlprof_tracking.measure.timing.timers import Timers
+
+# Under a phase that the user has named, they stay with that phase.
+_BACKWARD = Span("update", "backward", within=("update", "other"))
+_OPTIMIZER = Span("update", "optimizer", within=("update", "other"), updates=1)
 
 
-def time_torch(recorder: Recorder, sampled: bool = False) -> None:
-    """From when torch is loaded. `sampled` is for updates so frequent that their parts are best timed in bursts."""
-    # Under a phase that the user named they stay with that phase.
-    within = ("update",) if sampled else ("update", "other")
-    backward = Span("update", "backward", sampled=sampled, within=within)
-    step = Span("update", "optimizer", sampled=sampled, within=within, updates=int(not sampled))
+def time_torch(timers: Timers) -> None:
+    """From when torch is loaded, until the timers' patches are undone."""
+    patches = timers.patches
 
-    def time_step(cls: Any) -> None:
+    def time_optimizer(cls: Any) -> None:
         if getattr(cls.step, "hooked", False):  # torch wraps `step` when it makes a class's first optimizer
-            time_function(recorder, cls.step, step, everywhere=True)
+            patches.everywhere(cls.step, timers.timer(_OPTIMIZER))
 
-    def notice_optimizer(original: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        original(*args, **kwargs)
-        time_step(type(args[0]))
+    def notice_optimizer(original: Original, optimizer: object) -> None:
+        original(optimizer)
+        time_optimizer(type(optimizer))
 
     def add_timers(torch: ModuleType) -> None:
         for function in (torch.autograd.backward, torch.autograd.grad):
-            time_function(recorder, function, backward, everywhere=True)
+            patches.everywhere(function, timers.timer(_BACKWARD))
         for cls in subclasses(torch.optim.Optimizer):
-            time_step(cls)
-        recorder.always.everywhere(getattr(torch.optim.Optimizer, "_patch_step_function", None), notice_optimizer)
+            time_optimizer(cls)
+        patches.everywhere(torch.optim.Optimizer._patch_step_function, notice_optimizer)
 
-    recorder.patches(step).on_import("torch", add_timers)
+    patches.on_import("torch", add_timers)

@@ -1,0 +1,110 @@
+"""The order in which a thread's phases came, and now and then the CPU clock beside it.
+
+Totals say how long each phase took. Stalls, the timeline, and the use of a CPU or a GPU by phase also need to know when.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from rlprof_tracking.measure.clock import Clock
+from rlprof_tracking.measure.timing.cpu_use import CpuUse, Floats, Ints
+
+#: The CPU clock is a system call, so in each round of this length it is read only at the first few changes of phase.
+#: A loop with fewer changes than that gets exact figures, and so does any interval that is longer than a round.
+_CPU_ROUND_S = 0.05
+_READINGS_IN_ROUND = 8
+#: This many changes take a few MB.
+_FULL = 60_000
+
+
+@dataclass(frozen=True)
+class Intervals:
+    """Touching stretches of time, each in one phase. The first and the last are cut off by the ends of the lap."""
+
+    names: list[str]  #: of all phases so far; a name keeps its index from lap to lap
+    phases: Ints  #: indexes of `names`
+    edges_ns: Ints  #: one more than there are intervals
+    lengths_ns: Ints  #: without the time in which the process was suspended
+    cpu_ns: Floats  #: of the whole process
+
+    def of_phase(self, name: str) -> tuple[Ints, Ints]:
+        """When those of one phase ended, and their lengths."""
+        chosen = self.phases == (self.names.index(name) if name in self.names else -1)
+        return self.edges_ns[1:][chosen], self.lengths_ns[chosen]
+
+
+class _Indexes(dict[str, int]):
+    def __missing__(self, name: str) -> int:
+        self[name] = len(self)
+        return self[name]
+
+
+class PhaseLog:
+    """The timed thread adds to it, and any thread may take from it."""
+
+    def __init__(self, clock: Clock, on_full: Callable[[], object]) -> None:
+        self._cpu_ns = clock.cpu_ns
+        self._on_full = on_full
+        self._entries: list[Any] = []  # a phase, then the time at which it ended, and so on
+        self._cpu_readings: list[tuple[float, int]] = []
+        self._round_began_s = 0.0
+        self._cpu_due_s = 0.0
+        self._readings_left = _READINGS_IN_ROUND
+        self._cpu_use = CpuUse(long_ns=_CPU_ROUND_S * 1e9)
+        self._indexes = _Indexes()
+        self._taken_s = 0.0
+        self._taken_cpu_ns = 0
+
+    def start(self, now_s: float) -> None:
+        self._taken_s = now_s
+        self._taken_cpu_ns = self._cpu_ns()
+
+    @property
+    def is_full(self) -> bool:
+        return len(self._entries) > 2 * _FULL
+
+    def add(self, ended_phase: str, now_s: float) -> None:
+        self._entries.extend((ended_phase, now_s))
+        if now_s >= self._cpu_due_s:
+            self._read_cpu(now_s)
+
+    def _read_cpu(self, now_s: float) -> None:
+        self._cpu_readings.append((now_s, self._cpu_ns()))
+        if now_s >= self._round_began_s + _CPU_ROUND_S:
+            self._round_began_s = now_s
+            self._readings_left = _READINGS_IN_ROUND
+            if self.is_full:
+                self._on_full()
+        self._readings_left -= 1
+        if self._readings_left <= 0:
+            self._cpu_due_s = self._round_began_s + _CPU_ROUND_S
+
+    def take(self, open_phase: str, now_s: float) -> Intervals:
+        """Remove and return the log so far, with the phase that is open up to `now_s`."""
+        readings = [*_take_all(self._cpu_readings), (now_s, self._cpu_ns())]
+        entries = [*_take_all(self._entries), open_phase, now_s]
+        phases = np.fromiter(map(self._indexes.__getitem__, entries[::2]), np.int64)
+        # The timed thread may have read a time just before the last lap or just after this one.
+        edges_ns = _to_ns(np.clip([self._taken_s, *entries[1::2]], self._taken_s, now_s))
+        read_s, cpu_ns = zip(*readings, strict=True)
+        cpu_read_ns = _to_ns(np.clip(read_s, self._taken_s, now_s))
+        cpu_used_ns = np.diff([self._taken_cpu_ns, *cpu_ns]).clip(0)
+        self._taken_s, self._taken_cpu_ns = readings[-1]
+        divided_ns = self._cpu_use.divide(phases, edges_ns, cpu_read_ns, cpu_used_ns)
+        return Intervals(list(self._indexes), phases, edges_ns, np.diff(edges_ns), divided_ns)
+
+
+def _take_all(items: list[Any]) -> list[Any]:
+    """Another thread may add to the list meanwhile."""
+    taken = items[:]
+    del items[: len(taken)]
+    return taken
+
+
+def _to_ns(seconds: Floats) -> Ints:
+    return np.rint(seconds * 1e9).astype(np.int64)
