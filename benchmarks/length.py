@@ -1,12 +1,20 @@
-"""What a long run costs, what starting and finishing cost, and how fast the array functions are."""
+"""What long runs and many runs cost, what starting and finishing cost, and how fast the array functions are."""
 
 from __future__ import annotations
 
+import itertools
+import json
 import multiprocessing
 import os
+import resource
 import statistics
+import subprocess
+import sys
 import tempfile
 import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
 
 import offline  # noqa: F401
 
@@ -14,16 +22,35 @@ import offline  # noqa: F401
 import gymnasium as gym
 import numpy as np
 
-from rlprof_tracking import Profiler, load_run, track_gpu_utilization
-from rlprof_tracking.live.hooks import Hooks
-from rlprof_tracking.measure.clock import Clock
-from rlprof_tracking.measure.memory import peak_bytes
+from rlprof_tracking import Budget, Profiler, track_gpu_utilization
 
 WEEK_WINDOWS = 60_000
+HOUR_WINDOWS = 360
+COMPARED_RUNS = 500
+TRAINING_S = 65
+
+
+def in_own_process(function: Callable[..., Any], *arguments: object) -> Any:
+    with multiprocessing.get_context("spawn").Pool(1) as pool:
+        return pool.apply(function, arguments)
+
+
+def megabytes(usage: resource.struct_rusage) -> float:
+    return usage.ru_maxrss / (1e6 if sys.platform == "darwin" else 1e6 / 1024)
+
+
+def rlprof(*arguments: object) -> tuple[float, float]:
+    """The command's CPU seconds, with its start, and its peak MB."""
+    command = [sys.executable, "-m", "rlprof_tracking", *map(str, arguments)]
+    process = subprocess.Popen(command, stdout=subprocess.DEVNULL)
+    _, status, usage = os.wait4(process.pid, 0)
+    if status:
+        raise RuntimeError(f"{command} failed")
+    return usage.ru_utime + usage.ru_stime, megabytes(usage)
 
 
 def loop(steps: int) -> tuple[float, float]:
-    """CPU µs a step and peak MB, in a process of its own."""
+    """CPU µs a step and peak MB."""
     env = gym.make("CartPole-v1")
     with Profiler(trackers="tensorboard", verbose=0, interval_s=1) as prof:
         prof.watch_env(env).reset(seed=0)
@@ -34,41 +61,62 @@ def loop(steps: int) -> tuple[float, float]:
             if any(env.step(action)[2:4]):
                 env.reset()
         cost_us = (time.process_time() - began) / steps * 1e6
-    return cost_us, peak_bytes() / 1e6
+    return cost_us, megabytes(resource.getrusage(resource.RUSAGE_SELF))
 
 
-def week() -> str:
-    """The windows are measured on an injected clock; the first thousand are then repeated."""
-    now = [0]
+def train() -> Path:
+    """The folder of a short, real training with the default options."""
+    from stable_baselines3 import PPO
+    from stable_baselines3.common.env_util import make_vec_env
 
-    real, Hooks.clock = Hooks.clock, Clock(lambda: now[0], lambda: now[0] / 1e9, lambda: now[0] // 2)
-    random = np.random.default_rng(0)
+    from rlprof_tracking.sb3 import ProfilerCallback
 
-    class Slow(gym.Wrapper):
-        def step(self, action: int) -> tuple[object, ...]:
-            now[0] += int(random.lognormal(np.log(2e7), 0.4))
-            return super().step(action)
+    budget = Budget(wall_hours=TRAINING_S / 3600)
+    callback = ProfilerCallback(trackers=[], verbose=0, budget=budget)
+    model = PPO("MlpPolicy", make_vec_env("CartPole-v1", 8, 0), n_steps=128, n_epochs=4, seed=0, device="cpu")
+    model.learn(10**9, callback=callback)
+    return callback.run_dir.resolve()
 
-    env = Slow(gym.make("CartPole-v1"))
-    with Profiler(trackers=[], verbose=0) as prof:
-        prof.watch_env(env).reset(seed=0)
-        for _ in range(1000):
-            for step in range(100):
-                with prof.phase(("inference", "buffer_add", "buffer_sample", "update", "logging")[step % 5]):
-                    now[0] += 80_000_000
-                if any(env.step(step % 2)[2:4]):
-                    env.reset()
-            now[0] += 500_000_000
-            prof._hooks._session.flush()  # type: ignore[union-attr]
-    Hooks.clock = real
-    path = prof.run_dir / "windows.jsonl"
-    lines = path.read_text().splitlines(keepends=True)[1:1001]
-    path.write_text("".join(lines) * (WEEK_WINDOWS // len(lines)))
-    began = time.perf_counter()
-    run = load_run(prof.run_dir)
-    run.write_derived(run.summary())
-    seconds, report_kb = time.perf_counter() - began, (run.run_dir / "report.html").stat().st_size / 1e3
-    return f"{seconds:.1f} s, from {path.stat().st_size / 1e6:.0f} MB to a report of {report_kb:.0f} kB"
+
+def lengthen(real: Path, path: Path, count: int) -> None:
+    """Writes `count` windows: the real run's whole ones, over and over, with a return that keeps rising."""
+    stored = [json.loads(line) for line in (real / "windows.jsonl").read_text().splitlines()]
+    whole = [window for window in stored[:-1] if not window.get("warmup")]
+    step = 0
+    unix_ms = stored[0]["unix_ms"]
+    with path.open("w") as file:
+        for index, window in zip(range(count), itertools.cycle(whole)):
+            step += window["env_steps"]
+            unix_ms += window["wall_ns"] // 10**6
+            returns = [[*point[:3], point[3] + index / 100] for point in window["returns"]]
+            moved = {**window, "step": step, "unix_ms": unix_ms, "returns": returns, "alerts": []}
+            print(json.dumps(moved, separators=(",", ":")), file=file)
+
+
+def week(real: Path) -> str:
+    folder = Path("week")
+    folder.mkdir()
+    os.link(real / "run.json", folder / "run.json")
+    windows = folder / "windows.jsonl"
+    lengthen(real, windows, WEEK_WINDOWS)
+    seconds, _ = rlprof("report", folder)
+    report_kb = (folder / "report.html").stat().st_size / 1e3
+    return f"{seconds:.1f} s of CPU time, from {windows.stat().st_size / 1e6:.0f} MB to a report of {report_kb:.0f} kB"
+
+
+def many_runs(real: Path) -> str:
+    """A hundred settings of five seeds each."""
+    windows = Path("hour.jsonl")
+    lengthen(real, windows, HOUR_WINDOWS)
+    meta = json.loads((real / "run.json").read_text())
+    for index in range(COMPARED_RUNS):
+        folder = Path("many", f"run-{index}")
+        folder.mkdir(parents=True)
+        settings = {**meta["settings"], "n_epochs": index // 5, "seed": index % 5}
+        (folder / "run.json").write_text(json.dumps({**meta, "name": folder.name, "settings": settings}))
+        os.link(windows, folder / "windows.jsonl")
+    seconds, peak_mb = rlprof("compare", "many", "--target-return", 100, "--html", "comparison.html")
+    return f"{seconds:.0f} s of CPU time, peak {peak_mb:.0f} MB"
 
 
 def start_and_finish(tracker: str) -> str:
@@ -85,9 +133,10 @@ def start_and_finish(tracker: str) -> str:
 def million_intervals() -> str:
     random = np.random.default_rng(0)
     labels = random.choice(["env", "act", "learn"], 10**6).tolist()
-    arguments = np.arange(10**6 + 1.0).tolist(), random.uniform(0, 100, 10**6).tolist(), labels
+    times_ms = np.arange(10**6 + 1.0).tolist()
+    utils_pct = random.uniform(0, 100, 10**6).tolist()
     began = time.perf_counter()
-    track_gpu_utilization(*arguments)
+    track_gpu_utilization(times_ms, utils_pct, labels)
     return f"{time.perf_counter() - began:.2f} s"
 
 
@@ -97,10 +146,11 @@ def main() -> None:
         os.environ["WANDB_DATA_DIR"] = folder
         print("| what | result |\n|---|---|")
         for steps in (200_000, 2_000_000):
-            with multiprocessing.get_context("spawn").Pool(1) as pool:
-                cost_us, peak_mb = pool.apply(loop, (steps,))
+            cost_us, peak_mb = in_own_process(loop, steps)
             print(f"| {steps:,} bare CartPole steps | {cost_us:.1f} µs a step, peak {peak_mb:.0f} MB |")
-        print(f"| reload and render {WEEK_WINDOWS:,} windows | {week()} |")
+        real = in_own_process(train)
+        print(f"| `rlprof report` on {WEEK_WINDOWS:,} windows | {week(real)} |")
+        print(f"| `rlprof compare` on {COMPARED_RUNS} runs of {HOUR_WINDOWS} windows | {many_runs(real)} |")
         for tracker in ("tensorboard", "mlflow", "wandb"):
             print(f"| start and finish, {tracker} | {start_and_finish(tracker)} |")
         print(f"| `track_gpu_utilization`, a million intervals as lists | {million_intervals()} |")

@@ -44,8 +44,10 @@ def whole_windows(series: Sequence[Window]) -> list[Window]:
 
 def batches(windows: Sequence[Window]) -> list[Window]:
     """Neighbouring windows are alike, or alternate between rollout and update. Long batches of them do neither."""
+    if not windows:
+        return []
     count = min(len(windows), _MAX_BATCHES)
-    edges = [index * len(windows) // count for index in range(count + 1)] if count else []
+    edges = [index * len(windows) // count for index in range(count + 1)]
     return [add_windows(windows[start:end]) for start, end in pairwise(edges)]
 
 
@@ -58,9 +60,12 @@ def ratio_noise(amounts: Sequence[float], steps: Sequence[float]) -> Noise | Non
     residuals = [amount - ratio * done for amount, done in zip(amounts, steps, strict=True)]
     squares = sum(residual**2 for residual in residuals)
     # A run that drifts holds fewer independent samples than batches.
-    likeness = max(sum(a * b for a, b in pairwise(residuals)) / squares, 0.0) if squares else 0.0
-    independent = max(count * (1 - likeness) / (1 + likeness), 2.0)
-    return Noise(math.sqrt(squares * count / (independent - 1)) / total, independent - 1)
+    neighbour_products = sum(a * b for a, b in pairwise(residuals))
+    correlation = max(neighbour_products / squares, 0.0) if squares else 0.0
+    independent = max(count * (1 - correlation) / (1 + correlation), 2.0)
+    freedom = independent - 1
+    error = math.sqrt(squares * count / freedom) / total
+    return Noise(error, freedom)
 
 
 def margin(*noises: Noise, comparisons: int = 1) -> float:
@@ -74,7 +79,9 @@ def margin(*noises: Noise, comparisons: int = 1) -> float:
     if not variance:
         return 0.0
     freedom = 1 / sum((noise.error**2 / variance) ** 2 / noise.freedom for noise in noises)
-    return float(stdtrit(freedom, 1 - (1 - CONFIDENCE) / 2 / comparisons)) * math.sqrt(variance)
+    tail = (1 - CONFIDENCE) / 2 / comparisons
+    quantile = float(stdtrit(freedom, 1 - tail))
+    return quantile * math.sqrt(variance)
 
 
 @dataclass(frozen=True)
@@ -119,6 +126,9 @@ def gap(sample: Scatter, baseline: Scatter, comparisons: int = 1, elsewhere: Noi
     # Student's interval is too narrow if the settings scatter unlike, and Welch's if one has very few runs.
     scale = math.sqrt(sum(1 / len(each.deviations) for each in pair))
     student = margin(Noise(pooled.error * scale, pooled.freedom), comparisons=comparisons)
-    means = [own.relative_to(math.sqrt(len(each.deviations))) for each in pair if (own := run_to_run([each]))]
-    welch = margin(*means, comparisons=comparisons) if len(means) == 2 else 0.0
+    noise_of_means = []
+    for runs in pair:
+        if noise := run_to_run([runs]):
+            noise_of_means.append(noise.relative_to(math.sqrt(len(runs.deviations))))
+    welch = margin(*noise_of_means, comparisons=comparisons) if len(noise_of_means) == 2 else 0.0
     return Gap(size, max(student, welch), True)

@@ -1,10 +1,9 @@
-"""`rlprof compare`."""
+"""`rlprof compare`: which setting is faster, which reaches a return cheaper, and why."""
 
 from __future__ import annotations
 
 import argparse
 import sys
-from collections import Counter
 from pathlib import Path
 
 from rlprof_tracking.analysis.compare import compare_runs, slower_runs
@@ -37,27 +36,22 @@ def execute(args: argparse.Namespace) -> int:
     limit = args.fail_slower_pct
     if limit is not None and not 0 <= limit < 100:
         raise ValueError(f"--fail-slower-pct must be at least 0 and below 100, got {limit:g}")
-    sources = RunSources(args.tracking_uri, args.by)
+    sources = RunSources(args.tracking_uri, args.by, args.target_return)
     for source in args.runs:
         sources.add(source)
     if args.experiment or args.search is not None:
         sources.add_search(args.experiment, args.search or "")
-    if len(sources.runs) < 2:
-        raise ValueError(f"two or more runs are required, got {len(sources.runs)} (see rlprof compare --help)")
-    counts = Counter(run.meta.name for _, run in sources.runs)
-    # A run whose name does not tell it from the others goes by where it came from.
-    named = [
-        (run.meta.name if run.meta.name and counts[run.meta.name] == 1 else source, run.meta, run.history)
-        for source, run in sources.runs
-    ]
-    comparison = compare_runs(named, args.by, args.target_return)
+    runs, target = sources.finish()
+    if len(runs) < 2:
+        raise ValueError(f"two or more runs are required, got {len(runs)} (see rlprof compare --help)")
+    comparison = compare_runs(runs, args.by, target)
     comparison = {"verdict": verdict(comparison), **comparison, "notes": [*sources.notes, *comparison["notes"]]}
     # Within one group a check of groups could never fail.
     checked = comparison["groups" if len(comparison["groups"]) > 1 else "runs"]
     slower = {} if limit is None else slower_runs(checked, limit)
     if args.html is not None:
         args.html.parent.mkdir(parents=True, exist_ok=True)
-        args.html.write_text(render_comparison(comparison, [history for _, _, history in named]), "utf-8")
+        args.html.write_text(render_comparison(comparison, runs), "utf-8")
     if args.json:
         print_json(comparison if limit is None else {**comparison, "passed": not slower})
     else:

@@ -1,10 +1,15 @@
-"""The window: the raw amounts of one stretch of a run."""
+"""The window: the raw amounts of one stretch of a run.
+
+Everything that measures makes windows, and everything that reports reads sums of them.
+"""
 
 from __future__ import annotations
 
+import json
 from collections import Counter, defaultdict, deque
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, fields, replace
+from operator import add, attrgetter
 from typing import Annotated, Any
 
 import msgspec
@@ -14,12 +19,14 @@ from rlprof_tracking.records.trails import Stall, Trail, longest
 
 #: Bins of `Window.step_hist` per doubling of the step time, which keeps a percentile within 2.2 %.
 HIST_BINS_PER_OCTAVE = 16
+#: A sum that holds more points of the return than this thins them out.
+MAX_SUM_POINTS = 4 * MAX_WINDOW_POINTS
 _MAX_TRAILS = 1024
 
 # What a stored window may hold. The bounds keep every sum and ratio finite.
 Count = Annotated[int, msgspec.Meta(ge=0, le=2**63 - 1)]
 Amount = Annotated[float, msgspec.Meta(ge=0, lt=2.0**80)]
-Bin = Annotated[str, msgspec.Meta(pattern=r"^\d{1,3}$")]
+_BINS = frozenset(map(str, range(1000)))
 
 
 @dataclass(frozen=True)
@@ -57,7 +64,7 @@ class Window:
     thread_ns: Mapping[str, Count] = field(default_factory=dict)
     part_ns: Mapping[str, Count] = field(default_factory=dict)  #: by "phase/part"
     layer_ns: Mapping[str, Count] = field(default_factory=dict)  #: each layer's own time, inner layers left out
-    step_hist: Mapping[Bin, Count] = field(default_factory=dict)  #: env calls by bin of their duration
+    step_hist: Mapping[str, Count] = field(default_factory=dict)  #: env calls by bin of their duration
     worker_ns: Mapping[str, Count] = field(default_factory=dict)  #: by worker index
     worker_steps: Mapping[str, Count] = field(default_factory=dict)
     gpu_seen_ns: Mapping[str, Count] = field(default_factory=dict)  #: by GPU: time that readings cover
@@ -82,7 +89,8 @@ class Window:
 
     def to_json(self) -> dict[str, Any]:
         """The fields that differ from their defaults, and always `wall_ns`."""
-        stored = {**vars(self), "roles": {role: window.to_json() for role, window in self.roles.items()}}
+        stored = {name: getattr(self, name) for name in _FIELDS}
+        stored["roles"] = {role: window.to_json() for role, window in self.roles.items()}
         return {name: value for name, value in stored.items() if value or name == "wall_ns"}
 
     @classmethod
@@ -91,72 +99,125 @@ class Window:
         if not isinstance(data, dict) or "wall_ns" not in data:
             raise ValueError("not a window")
         # Unknown fields are ignored: later releases may add some without changing the format.
-        window = msgspec.convert(data, cls)
-        if not all(isinstance(alert.get("rule"), str) for alert in window.alerts):
-            raise ValueError("an alert has no rule")
-        if not all(point.episodes >= 0 and max(map(abs, point)) < 2.0**200 for point in window.returns):
-            raise ValueError("a return is out of range")
-        # msgspec leaves the defaults on the class, where `vars` misses them.
-        return replace(window, roles={role: replace(inner, roles={}) for role, inner in window.roles.items()})
+        return _checked(msgspec.convert(data, cls))
+
+    @classmethod
+    def from_line(cls, line: bytes) -> Window:
+        """As `from_json`, from a line of a stored run, and several times as fast."""
+        try:
+            window = _DECODER.decode(line)
+        except msgspec.DecodeError:
+            window = None
+        if window and window.wall_ns:
+            return _checked(window)
+        # msgspec refuses a byte-order mark, and the half surrogate pair that stands for a stray byte in a file's name.
+        # Nor does it tell a `wall_ns` of 0 from none.
+        return cls.from_json(json.loads(line.decode("utf-8-sig"), parse_constant=_refuse_constant))
 
 
+_DECODER = msgspec.json.Decoder(Window)
+_FIELDS = tuple(f.name for f in fields(Window))
 _COUNTS = tuple(f.name for f in fields(Window) if f.type == "Count" and f.name not in ("rank", "step", "unix_ms"))
 _TABLES = tuple(f.name for f in fields(Window) if f.default_factory is dict and f.name not in ("peaks", "roles"))
+_counts_of = attrgetter(*_COUNTS)
+_tables_of = attrgetter(*_TABLES)
+_WALL_NS = _COUNTS.index("wall_ns")
+_ENV_STEPS = _COUNTS.index("env_steps")
+
+
+def _refuse_constant(name: str) -> None:
+    raise ValueError(f"it holds {name}")
+
+
+def _checked(window: Window) -> Window:
+    """Checks what the types of the fields cannot say, and drops any roles of a role."""
+    for alert in window.alerts:
+        if not isinstance(alert.get("rule"), str):
+            raise ValueError("an alert has no rule")
+    if not _BINS.issuperset(window.step_hist):
+        raise ValueError("step_hist has a key that is no bin")
+    if not window.roles:
+        return window
+    roles = {name: _checked(replace(role, roles={})) for name, role in window.roles.items()}
+    return replace(window, roles=roles)
 
 
 class WindowSum:
     """A running sum of windows. Rank, step and time are those of the last one added."""
 
     def __init__(self) -> None:
-        self._counts = dict.fromkeys(_COUNTS, 0)
-        self._tables: dict[str, dict[str, Any]] = {name: {} for name in _TABLES}
+        self._counts = [0] * len(_COUNTS)
+        self._tables: list[dict[str, Any]] = [{} for _ in _TABLES]
         self._peaks: dict[str, int] = {}
         self._returns: list[ReturnPoint] = []
         self._last_returns: deque[float | None] = deque(maxlen=EPISODES_IN_MEAN)
-        self._trails: Counter[Trail] = Counter()
-        self._stalls: list[Stall] = []
+        self._trails: dict[Trail, int] = {}
+        self._stalls: list[Stall] = []  # their `steps_ago` count back from the start of the sum, so they never change
         self._roles: defaultdict[str, WindowSum] = defaultdict(WindowSum)
-        self._last = Window()
+        self._last = _EMPTY
 
-    def add(self, window: Window) -> None:
-        self._add_returns(window.returns)
+    def add(self, window: Window, returns: Iterable[ReturnPoint] | None = None) -> None:
+        """`returns` are those of the window's points that are to be kept; by default all."""
+        self._add_returns(window.returns if returns is None else returns)
         self._last_returns.extend(window.last_returns)
-        self._add_sampled(window)
-        amounts = vars(window)
-        for name in _COUNTS:
-            self._counts[name] += amounts[name]
-        for name, total in self._tables.items():
-            for key, value in amounts[name].items():
-                total[key] = total.get(key, 0) + value
+        self._counts = list(map(add, self._counts, _counts_of(window)))
+        for total, table in zip(self._tables, _tables_of(window), strict=True):
+            if table:
+                _add_up(total, table.items())
         for key, value in window.peaks.items():
             self._peaks[key] = max(value, self._peaks.get(key, 0))
-        for role, inner in window.roles.items():
-            self._roles[role].add(inner)
+        self._add_trails(window.trails)
+        if window.stalls:
+            stalls = _earlier_by(window.stalls, -self._counts[_ENV_STEPS])
+            self._stalls = longest([*self._stalls, *stalls])
+        for name, role in window.roles.items():
+            self._roles[name].add(role)
         self._last = window
 
     def _add_returns(self, points: Iterable[ReturnPoint]) -> None:
-        wall_ns, steps = self._counts["wall_ns"], self._counts["env_steps"]
-        for point in points:
-            self._returns.append(point._replace(wall_ns=wall_ns + point.wall_ns, env_steps=steps + point.env_steps))
-        if len(self._returns) > 4 * MAX_WINDOW_POINTS:
-            self._returns = thin(self._returns, 2 * MAX_WINDOW_POINTS)
+        start_ns = self._counts[_WALL_NS]
+        start_steps = self._counts[_ENV_STEPS]
+        for wall_ns, env_steps, episodes, mean in points:
+            self._returns.append(ReturnPoint(start_ns + wall_ns, start_steps + env_steps, episodes, mean))
+        if len(self._returns) > MAX_SUM_POINTS:
+            self._returns = thin(self._returns, MAX_SUM_POINTS // 2)
 
-    def _add_sampled(self, window: Window) -> None:
-        for trail, time in window.trails:
-            self._trails[trail] += time
+    def _add_trails(self, trails: Iterable[tuple[Trail, int]]) -> None:
+        _add_up(self._trails, trails)
         if len(self._trails) > _MAX_TRAILS:
-            self._trails = Counter(dict(self._trails.most_common(_MAX_TRAILS * 3 // 4)))
-        earlier = [stall._replace(steps_ago=stall.steps_ago + window.env_steps) for stall in self._stalls]
-        self._stalls = longest([*earlier, *window.stalls])
+            largest = Counter(self._trails).most_common(_MAX_TRAILS * 3 // 4)
+            self._trails = dict(largest)
 
     def total(self) -> Window:
         """The sum so far, without alerts."""
-        last = self._last
-        amounts: dict[str, Any] = {**self._counts, **{name: dict(table) for name, table in self._tables.items()}}
-        amounts.update(peaks=dict(self._peaks), returns=tuple(self._returns), last_returns=tuple(self._last_returns))
-        amounts.update(trails=tuple(self._trails.items()), stalls=tuple(self._stalls))
-        amounts.update(roles={role: total.total() for role, total in self._roles.items()})
-        return Window(last.rank, last.step, last.unix_ms, last.warmup, **amounts)
+        amounts: dict[str, Any] = dict(zip(_COUNTS, self._counts, strict=True))
+        for name, table in zip(_TABLES, self._tables, strict=True):
+            amounts[name] = dict(table)
+        return Window(
+            rank=self._last.rank,
+            step=self._last.step,
+            unix_ms=self._last.unix_ms,
+            warmup=self._last.warmup,
+            peaks=dict(self._peaks),
+            returns=tuple(self._returns),
+            last_returns=tuple(self._last_returns),
+            trails=tuple(self._trails.items()),
+            stalls=tuple(_earlier_by(self._stalls, amounts["env_steps"])),
+            roles={name: role.total() for name, role in self._roles.items()},
+            **amounts,
+        )
+
+
+_EMPTY = Window()
+
+
+def _add_up(total: dict[Any, Any], items: Iterable[tuple[Any, Any]]) -> None:
+    for key, amount in items:
+        total[key] = total.get(key, 0) + amount
+
+
+def _earlier_by(stalls: Iterable[Stall], env_steps: int) -> list[Stall]:
+    return [stall._replace(steps_ago=stall.steps_ago + env_steps) for stall in stalls]
 
 
 def add_windows(windows: Iterable[Window]) -> Window:

@@ -6,12 +6,11 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from rlprof_tracking.analysis.compare.learning import Attempt, common_measure
-from rlprof_tracking.analysis.history import History
+from rlprof_tracking.analysis.compare.runs import ComparedRun
 from rlprof_tracking.analysis.phases import percent
-from rlprof_tracking.analysis.returns import spent_in_all
 from rlprof_tracking.report.comparison import ComparisonTables, TextTable
 from rlprof_tracking.report.comparison_verdict import step_name, verdict
-from rlprof_tracking.report.curves import Curve, ReturnAxes, ReturnChart, curve_points
+from rlprof_tracking.report.curves import Curve, ReturnAxes, ReturnChart
 from rlprof_tracking.report.labels import short_labels
 from rlprof_tracking.report.page import (
     NEUTRAL_COLOUR,
@@ -33,13 +32,16 @@ _MAX_ROW_LABEL = 60
 _BASIS = "Warm-up is left out."
 
 
-def render_comparison(comparison: Mapping[str, Any], histories: Sequence[History]) -> str:
-    """`histories` are those of `comparison["runs"]`."""
+def render_comparison(comparison: Mapping[str, Any], runs: Sequence[ComparedRun]) -> str:
+    """`runs` are those that were compared."""
     tables = ComparisonTables(comparison)
-    labels, phases = tables.labels, tables.costs("phases")
-    colours = dict(zip(labels.values(), _GROUP_COLOURS, strict=False)) if len(labels) <= len(_GROUP_COLOURS) else {}
-    phase_names = [row[0] for row in phases.rows[:-1]]
-    count = f"{len(comparison['runs'])} runs" + (f" in {len(labels)} groups" if tables.has_repeats else "")
+    labels = tables.labels
+    phases = tables.costs("phases")
+    phase_names = [row[0] for row in phases.rows[:-1]]  # the last row is their sum
+    colours = {}
+    if len(labels) <= len(_GROUP_COLOURS):
+        colours = dict(zip(labels.values(), _GROUP_COLOURS, strict=False))
+    count = f"{len(runs)} runs in {len(labels)} groups" if tables.has_repeats else f"{len(runs)} runs"
     names = {**labels, **tables.run_labels}
     return render(
         "comparison.html",
@@ -49,7 +51,7 @@ def render_comparison(comparison: Mapping[str, Any], histories: Sequence[History
         step=step_name(comparison),
         colours=colours,
         learning=_capitalised(tables.learning()),
-        charts=_charts(comparison, histories, labels, colours),
+        charts=_charts(comparison, runs, labels, colours),
         speed=_capitalised(tables.speed()._replace(notes=[_BASIS, *tables.causes()])),
         bars=_bars(comparison["groups"], tables, phase_names),
         phases=_pieces(phases, colours=phase_colours(phase_names)),
@@ -68,25 +70,31 @@ def _relabelled(note: str, labels: Mapping[str, str]) -> str:
 
 
 def _charts(
-    comparison: Mapping[str, Any], histories: Sequence[History], labels: Mapping[str, str], colours: Mapping[str, str]
+    comparison: Mapping[str, Any], runs: Sequence[ComparedRun], labels: Mapping[str, str], colours: Mapping[str, str]
 ) -> list[ReturnChart]:
-    pairs = zip(comparison["runs"], histories, strict=True)
-    runs = [(run, history.curve, history.totals()) for run, history in pairs if history.curve.points]
-    if not runs:
+    """With `colours`, all groups share a chart for cost and one for steps. Without, each has its own for cost."""
+    group_labels = [labels[entry["group"]] for entry in comparison["runs"]]
+    drawn = [(run, label) for run, label in zip(runs, group_labels, strict=True) if run.has_returns]
+    if not drawn:
         return []
-    wholes = [Attempt(False, spent_in_all(ranks), next(iter(ranks[0].cost), None)) for _, _, ranks in runs]
-    cost = comparison["cheapest"]["measure"] if comparison["cheapest"] else common_measure(wholes)
+    whole_runs = [Attempt(False, run.spent, run.currency) for run, _ in drawn]
+    cost = comparison["cheapest"]["measure"] if comparison["cheapest"] else common_measure(whole_runs)
+    measures = [cost, "env_steps"] if colours else [cost]
     charts: list[ReturnChart] = []
-    for measure in (cost, "env_steps") if colours else (cost,):
+    for measure in measures:
         groups: dict[str, list[Curve]] = {}
-        for run, curve, ranks in runs:
-            label = labels[run["group"]]
-            if points := curve_points(curve, ranks, measure):
-                groups.setdefault(label, []).append(Curve(run["name"], colours.get(label, NEUTRAL_COLOUR), points))
-        if curves := [curve for group in groups.values() for curve in group]:
-            axes = ReturnAxes(curves, measure, wholes[0].currency, comparison["target_return"])
-            apart = (axes.chart(group, f"{axes.heading}: {label}") for label, group in groups.items())
-            charts += [axes.chart(curves)] if colours else apart
+        for run, label in drawn:
+            if points := run.curve.against(measure):
+                curve = Curve(run.name, colours.get(label, NEUTRAL_COLOUR), points)
+                groups.setdefault(label, []).append(curve)
+        curves = [curve for group in groups.values() for curve in group]
+        if not curves:
+            continue
+        axes = ReturnAxes(curves, measure, whole_runs[0].currency, comparison["target_return"])
+        if colours:
+            charts.append(axes.chart(curves))
+        else:
+            charts += [axes.chart(group, f"{axes.heading}: {label}") for label, group in groups.items()]
     return charts
 
 
@@ -100,19 +108,26 @@ def _bars(groups: Sequence[Mapping[str, Any]], tables: ComparisonTables, phases:
             for name, ms in costs
         ]
         rows.append([tables.labels[group["name"]], Cell(bar=bar), number(group["ms_per_step"], "ms")])
-    return PageTable([Column(tables.subject.capitalize(), "name"), Column("", "bar long"), Column("Total")], rows)
+    columns = [Column(tables.subject.capitalize(), "name"), Column("", "bar long"), Column("Total")]
+    return PageTable(columns, rows)
 
 
 def _capitalised(plain: TextTable) -> TextTable:
     return plain._replace(headings=[heading[:1].upper() + heading[1:] for heading in plain.headings])
 
 
-def _pieces(plain: TextTable, style: str = "figure", colours: Mapping[str, str] | None = None) -> list[PageTable]:
-    labels, pieces = short_labels((row[0] for row in plain.rows), _MAX_ROW_LABEL), []
-    for (first, *others), rows, notes in plain.in_pieces(_COLUMNS) if plain.rows else ():
+def _pieces(whole: TextTable, style: str = "figure", colours: Mapping[str, str] | None = None) -> list[PageTable]:
+    """A table with a column for each group, as tables that are narrow enough. `colours` are those of its rows."""
+    if not whole.rows:
+        return []
+    colours = colours or {}
+    labels = short_labels((row[0] for row in whole.rows), _MAX_ROW_LABEL)
+    tables = []
+    for piece in whole.in_pieces(_COLUMNS):
+        first, *others = piece.headings
         columns = [Column(first.capitalize(), "name"), *(Column(heading, style) for heading in others)]
-        cells: list[list[Cell | str]] = [
-            [Cell(labels[name], colour=(colours or {}).get(name, "")), *rest] for name, *rest in rows
-        ]
-        pieces.append(PageTable(columns, cells, notes))
-    return pieces
+        rows: list[list[Cell | str]] = []
+        for name, *values in piece.rows:
+            rows.append([Cell(labels[name], colour=colours.get(name, "")), *values])
+        tables.append(PageTable(columns, rows, piece.notes))
+    return tables

@@ -7,15 +7,14 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from rlprof_tracking.analysis.returns import LearningCurve, spent_at, spent_in_all
-from rlprof_tracking.records.returns import LEAST_EPISODES
-from rlprof_tracking.records.window import Window, add_windows
+from rlprof_tracking.analysis.compare.runs import ReturnCurve
+from rlprof_tracking.analysis.history import History
+from rlprof_tracking.analysis.returns import spent_in_all
 from rlprof_tracking.report.charts import Tick, even_ticks, time_ticks
 from rlprof_tracking.report.page import clip
 from rlprof_tracking.report.spending import HEADINGS, spent_phrase
 from rlprof_tracking.report.text import number
 
-_POINTS = 120
 _RUN_COLOUR = "#3b82e0"
 
 
@@ -42,14 +41,6 @@ class ReturnChart:
     target_y: float | None
 
 
-def curve_points(curve: LearningCurve, ranks: Sequence[Window], measure: str) -> list[tuple[float, float]]:
-    """The means of a run's first few episodes swing widely and reach no target, so they are left out."""
-    outline = curve.outline(_POINTS)
-    settled = [point for point in outline if point.episodes >= LEAST_EPISODES] or outline
-    points = ((spent_at(point, ranks)[measure], point.mean) for point in settled)
-    return [(spent, mean) for spent, mean in points if spent is not None]
-
-
 class ReturnAxes:
     """Axes that hold all of `curves` and the target. At least one curve must have a point."""
 
@@ -64,7 +55,8 @@ class ReturnAxes:
 
     def chart(self, curves: Sequence[Curve], heading: str = "") -> ReturnChart:
         strokes = [Stroke(curve.name, curve.colour, self._path(curve)) for curve in curves if curve.points]
-        scale = [f"{value:,.7g}" for value in (self._high, (self._low + self._high) / 2, self._low)]
+        middle = (self._low + self._high) / 2
+        scale = [f"{value:,.7g}" for value in (self._high, middle, self._low)]
         target_y = None if self._target is None else self._y(self._target)
         return ReturnChart(heading or self.heading, strokes, scale, self._ticks, target_y)
 
@@ -78,29 +70,39 @@ class ReturnAxes:
 
 
 def _round_range(values: Sequence[float]) -> tuple[float, float]:
-    low, high = min(values), max(values)
+    """Round ends for an axis that holds the values."""
+    low = min(values)
+    high = max(values)
     size = max(abs(low), abs(high))
     if high - low <= max(size * 1e-5, 1e-30):  # a flat line
-        low, high = low - max(size / 10, 1), high + max(size / 10, 1)
+        padding = max(size / 10, 1)
+        low -= padding
+        high += padding
     step = 10.0 ** math.floor(math.log10((high - low) / 2))
-    first, last = math.floor(low / step), math.ceil(high / step)
+    first = math.floor(low / step)
+    last = math.ceil(high / step)
     if (last - first) % 2:  # so that the middle is round too
-        first, last = (first - 1, last) if first else (first, last + 1)
+        if first:
+            first -= 1
+        else:
+            last += 1
     return first * step, last * step
 
 
-def run_charts(summary: Mapping[str, Any], series: Sequence[Window]) -> list[ReturnChart]:
+def run_charts(summary: Mapping[str, Any], history: History) -> list[ReturnChart]:
     """Against time, and against the run's cost, or else its GPU hours or its steps. Empty without returns."""
-    curve, own, compute = LearningCurve(series), [add_windows(series)], summary["compute"]
-    own_total, target = spent_in_all(own), summary.get("to_target", {}).get("target_return")
-    others = [measure for measure in ("cost", "gpu_hours", "env_steps") if own_total[measure] and compute.get(measure)]
+    compute = summary["compute"]
+    target = summary.get("to_target", {}).get("target_return")
+    ranks = history.totals()
+    curve = ReturnCurve.of(history.curve, ranks)
+    spent = spent_in_all(ranks)
+    known = [measure for measure in ("cost", "gpu_hours", "env_steps") if spent[measure] and compute.get(measure)]
     charts = []
-    for measure in ("wall_hours", *others[:1]):
-        if points := curve_points(curve, own, measure):
-            # The windows are rank 0's, and the amounts are to be the job's.
-            factor = compute[measure] / own_total[measure] if own_total[measure] else 1.0
-            curves = [Curve("return", _RUN_COLOUR, [(spent * factor, mean) for spent, mean in points])]
-            charts.append(ReturnAxes(curves, measure, compute.get("currency"), target).chart(curves))
+    for measure in ("wall_hours", *known[:1]):
+        if points := curve.against(measure):
+            curves = [Curve("return", _RUN_COLOUR, points)]
+            axes = ReturnAxes(curves, measure, compute.get("currency"), target)
+            charts.append(axes.chart(curves))
     return charts
 
 
@@ -109,7 +111,8 @@ def run_caption(summary: Mapping[str, Any]) -> str:
     if summary["episode_return"] is None:
         return ""
     caption = f"The mean return of the latest episodes, up to 100, ends at {number(summary['episode_return'])}."
-    if (result := summary.get("to_target")) is None:
+    result = summary.get("to_target")
+    if result is None:
         return caption
     goal = f"the target of {result['target_return']:g} (dashed)"
     if not result["reached"]:

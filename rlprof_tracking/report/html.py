@@ -30,8 +30,10 @@ def render_report(summary: Mapping[str, Any], meta: RunMeta, history: History, t
     """Every list and every text on the page is bounded, which keeps it under 1 MB."""
     colours = phase_colours(tables.by_time(summary))
     shares = {name: stats["time_fraction_pct"] for name, stats in summary["phase_stats"].items()}
-    env, env_colour = summary.get("env"), colours.get("env_step", NEUTRAL_COLOUR)
-    findings, notes, series = summary["findings"], summary["notes"], history.series()
+    env = summary.get("env")
+    env_colour = colours.get("env_step", NEUTRAL_COLOUR)
+    findings = summary["findings"]
+    notes = summary["notes"]
     return render(
         "report.html",
         title=clip(summary["name"] or "Unnamed run"),
@@ -41,12 +43,10 @@ def render_report(summary: Mapping[str, Any], meta: RunMeta, history: History, t
         verdict=verdict(summary, meta.cores, summary["hotspots"], findings),
         headline=facts.headline(summary) if shares else [],
         findings=[{**item, "subject": clip(item["subject"]), "gain": gain(item)} for item in findings[:_MAX_FINDINGS]],
-        findings_notes=left_out(len(findings) - _MAX_FINDINGS, "lesser findings")
-        if findings
-        else [_no_finding(summary)],
-        returns=curves.run_charts(summary, series),
+        findings_notes=_findings_notes(summary),
+        returns=curves.run_charts(summary, history),
         returns_caption=curves.run_caption(summary),
-        over_time=charts.over_time(series, colours, summary["alerts"]),
+        over_time=charts.over_time(history.series(), colours, summary["alerts"]),
         phases=tables.phase_table(summary, colours) if shares else None,
         hotspots=code.hotspot_table(summary["hotspots"], colours),
         flames=code.flame_graph(add_windows(history.totals()), colours),
@@ -73,7 +73,9 @@ def _about(meta: RunMeta) -> list[str]:
     return [clip(item) for item in items if item]
 
 
-def _no_finding(summary: Mapping[str, Any]) -> str:
+def _findings_notes(summary: Mapping[str, Any]) -> list[str]:
+    if summary["findings"]:
+        return left_out(len(summary["findings"]) - _MAX_FINDINGS, "lesser findings")
     if summary["warmup_ms"] >= summary["total_time_ms"]:
-        return "No findings: they are judged after warm-up, and this run has not got that far."
-    return "No findings: none of the known causes of slow training stands out."
+        return ["No findings: they are judged after warm-up, and this run has not got that far."]
+    return ["No findings: none of the known causes of slow training stands out."]

@@ -1,4 +1,4 @@
-"""The comparison that ends a sweep."""
+"""The comparison that ends a sweep: a row for each combination, and which was best."""
 
 from __future__ import annotations
 
@@ -9,7 +9,9 @@ from typing import Any
 from rlprof_tracking.analysis.compare import compare_groups
 from rlprof_tracking.analysis.compare.grouping import is_seed
 from rlprof_tracking.analysis.compare.groups import RunGroup, Yardstick, typical
-from rlprof_tracking.analysis.compare.pace import NamedRun, Pace, common_unit
+from rlprof_tracking.analysis.compare.learning import shared_target
+from rlprof_tracking.analysis.compare.pace import Pace, common_unit
+from rlprof_tracking.analysis.compare.runs import ComparedRun
 from rlprof_tracking.analysis.history import History
 from rlprof_tracking.records.meta import RunMeta
 from rlprof_tracking.report.comparison_verdict import verdict
@@ -42,34 +44,52 @@ def compare_sweep(trials: Sequence[Trial], target: float | None = None) -> dict[
 
     The best is the one that reaches the target cheapest, or else the fastest.
     """
-    by_values: dict[tuple[str, ...], list[Trial]] = {}
-    for trial in trials:
-        by_values.setdefault(tuple(trial.combination.settings.values()), []).append(trial)
-    combinations = list(by_values.values())
-    unit, repeats = _measure(combinations)
-    finished = [each for each in repeats if each.paces]
+    if target is None:
+        target = shared_target(trial.run[0] for trial in trials if trial.run)
+    combinations = _by_combination(trials)
+    unit, repeats = _measure(combinations, target)
+    finished = [group for group in repeats if group.paces]
     yardstick = Yardstick(finished, max(len(finished) - 1, 1))
-    rows = [_row(own) for own in combinations]
-    members: dict[str, list[tuple[dict[str, Any], RunGroup]]] = {}
-    for row, own in zip(rows, repeats, strict=True):
-        if own.paces:
-            row.update(_figures(own, finished[0], yardstick), group=_group_name(row["settings"]))
-            members.setdefault(row["group"], []).append((row, own))
-    groups = [RunGroup(name, [pace for _, own in pairs for pace in own.paces]) for name, pairs in members.items()]
+    rows = [_row(own_trials) for own_trials in combinations]
+    paces_by_group: dict[str, list[Pace]] = {}
+    for row, own_repeats in zip(rows, repeats, strict=True):
+        if own_repeats.paces:
+            row.update(_figures(own_repeats, finished[0], yardstick))
+            row["group"] = _group_name(row["settings"])
+            paces_by_group.setdefault(row["group"], []).extend(own_repeats.paces)
+    groups = [RunGroup(name, paces) for name, paces in paces_by_group.items()]
     comparison = compare_groups(groups, unit, target)
     done = [row for row in rows if row["status"] == "finished"]
-    winner = comparison["cheapest"] or comparison["fastest"]
-    best = max((row for row, _ in members[winner["name"]]), key=lambda row: row["speedup"]) if winner else None
     return {
         **comparison,
         "verdict": verdict(comparison) if groups else "No run finished.",
         "basis": _BASES[unit],
         "combinations": rows,
         "baseline": done[0]["settings"] if done else None,
-        "best": best and best["settings"],
-        "best_by": winner and ("target" if comparison["cheapest"] else "speed"),
-        "best_beyond_noise": winner and winner["ahead_of_all"],
+        **_best(comparison, done),
         "notes": [*_notes(done, _BASES[unit]), *_gpus_not_used(trials), *comparison["notes"]],
+    }
+
+
+def _by_combination(trials: Sequence[Trial]) -> list[list[Trial]]:
+    by_values: dict[tuple[str, ...], list[Trial]] = {}
+    for trial in trials:
+        values = tuple(trial.combination.settings.values())
+        by_values.setdefault(values, []).append(trial)
+    return list(by_values.values())
+
+
+def _best(comparison: Mapping[str, Any], rows: Sequence[Mapping[str, Any]]) -> dict[str, Any]:
+    """The fastest combination of the group that won."""
+    winner = comparison["cheapest"] or comparison["fastest"]
+    if winner is None:
+        return {"best": None, "best_by": None, "best_beyond_noise": None}
+    members = [row for row in rows if row["group"] == winner["name"]]
+    best = max(members, key=lambda row: row["speedup"])
+    return {
+        "best": best["settings"],
+        "best_by": "target" if comparison["cheapest"] else "speed",
+        "best_beyond_noise": winner["ahead_of_all"],
     }
 
 
@@ -77,15 +97,20 @@ def _group_name(settings: Mapping[str, str]) -> str:
     return label_of({name: value for name, value in settings.items() if not is_seed(name)}) or "one setting"
 
 
-def _measure(combinations: Sequence[Sequence[Trial]]) -> tuple[str, list[RunGroup]]:
+def _measure(combinations: Sequence[Sequence[Trial]], target: float | None) -> tuple[str, list[RunGroup]]:
     """What the speeds count, and each combination's finished repeats. If some run has no steps, whole runs count."""
-    runs = [[NamedRun(trial.run_dir, *trial.run) for trial in own if trial.run] for own in combinations]
-    unit = common_unit(run for own in runs for run in own)
-    paces = [[Pace(run, unit) for run in own] for own in runs]
-    if not any(paces) or not all(pace.rate for own in paces for pace in own):
-        unit, paces = "run", [[Pace(run, "run") for run in own] for own in runs]
-    names = (label_of(own[0].combination.settings) for own in combinations)
-    return unit, [RunGroup(name, own) for name, own in zip(names, paces, strict=True)]
+    runs_by_combination = [
+        [ComparedRun(trial.run_dir, *trial.run, target) for trial in trials if trial.run] for trials in combinations
+    ]
+    all_runs = [run for runs in runs_by_combination for run in runs]
+    unit = common_unit(all_runs)
+    if not all_runs or not all(Pace(run, unit).rate for run in all_runs):
+        unit = "run"
+    groups = []
+    for trials, runs in zip(combinations, runs_by_combination, strict=True):
+        name = label_of(trials[0].combination.settings)
+        groups.append(RunGroup(name, [Pace(run, unit) for run in runs]))
+    return unit, groups
 
 
 def _row(trials: Sequence[Trial]) -> dict[str, Any]:
@@ -101,12 +126,13 @@ def _row(trials: Sequence[Trial]) -> dict[str, Any]:
 
 def _figures(repeats: RunGroup, baseline: RunGroup, yardstick: Yardstick) -> dict[str, Any]:
     """The folder and the steps are those of the median repeat; of an even number, the slower of the middle two."""
-    median = sorted(repeats.paces, key=lambda pace: pace.rate or 0)[(len(repeats.paces) - 1) // 2]
+    by_speed = sorted(repeats.paces, key=lambda pace: pace.rate or 0)
+    median = by_speed[(len(by_speed) - 1) // 2]
     figures, speed = repeats.figures(), yardstick.speed(repeats, baseline)
     return {
         "run_dir": median.name,
-        "total_time_ms": typical(pace.run.history.totals()[0].wall_ns / 1e6 for pace in repeats.paces),
-        "env_steps": sum(rank.env_steps for rank in median.run.history.totals()),
+        "total_time_ms": typical(pace.run.whole.wall_ns / 1e6 for pace in repeats.paces),
+        "env_steps": median.run.whole.job.env_steps,
         "is_steady": all(pace.is_steady for pace in repeats.paces),
         "speedup": speed["speedup"],
         "speedup_range": speed["speedup_range"] if speed["noise_from"] == "runs" else None,

@@ -5,11 +5,13 @@ from itertools import pairwise
 import pytest
 
 from rlprof_tracking.analysis.compare import compare_runs, slower_runs
+from rlprof_tracking.analysis.compare.runs import ComparedRun
 from tests.report.runs import ns, run_of, window
 
 
 def compare(*runs):
-    result = compare_runs([(name, run.meta, run.history) for name, run in zip("abc", runs, strict=False)])
+    named = zip("abc", runs, strict=False)
+    result = compare_runs([ComparedRun(name, run.meta, run.history, None) for name, run in named])
     return json.loads(json.dumps(result, allow_nan=False))
 
 

@@ -5,6 +5,7 @@ import pytest
 
 from rlprof_tracking.analysis.compare import compare_runs
 from rlprof_tracking.analysis.compare.learning import Attempt, Attempts, cheapest
+from rlprof_tracking.analysis.compare.runs import ComparedRun
 from rlprof_tracking.analysis.noise import Scatter, gap
 from rlprof_tracking.records.trails import Trail
 from rlprof_tracking.report.comparison_verdict import verdict
@@ -12,8 +13,8 @@ from tests.made_runs import learning
 from tests.report.runs import ns, run_of, window
 
 
-def compare(runs, **options):
-    return compare_runs([(run.meta.name, run.meta, run.history) for run in runs], **options)
+def compare(runs, by=(), target=None):
+    return compare_runs([ComparedRun(run.meta.name, run.meta, run.history, target) for run in runs], by, target)
 
 
 def run(name, steps=1000, windows=1, tags=None, **settings):

@@ -83,5 +83,6 @@ def test_a_sum_of_windows_counts_from_its_own_start_and_can_be_stored():
     assert total.returns[-1] == (200 * S, 200_000, 100, 200_000)
     assert len(total.returns) <= 512
     assert Window.from_json({"wall_ns": 5, "returns": [[1, 2, 3, -4.5]]}).returns[0].mean == -4.5
-    with pytest.raises(ValueError, match="out of range"):
-        Window.from_json({"wall_ns": 5, "returns": [[1, 2, 0, 4.5]]})
+    for point in ([1, 2, -1, 4.5], [1, 2, 3, 1e300], [1, 2, 3, float("nan")]):
+        with pytest.raises(ValueError, match=r"returns\[0\]"):
+            Window.from_json({"wall_ns": 5, "returns": [point]})

@@ -1,6 +1,9 @@
 import json
 
+import pytest
+
 from rlprof_tracking.records.returns import ReturnPoint
+from rlprof_tracking.records.trails import Stall
 from rlprof_tracking.records.window import Window, add_windows
 
 
@@ -22,3 +25,20 @@ def test_a_sum_keeps_the_last_hundred_returns():
 def test_returns_that_were_no_number_are_stored():
     window = Window(wall_ns=5, returns=(ReturnPoint(3, 1, 0, 0.0),), last_returns=(1.5, None))
     assert stored_and_read(window) == window
+
+
+def test_a_stall_keeps_its_step_in_a_sum():
+    stall = Stall(duration_ns=9, began_ns=1, steps_ago=3, phase="update", stack=())
+    total = add_windows([Window(env_steps=100), Window(env_steps=10, stalls=(stall,)), Window(env_steps=50)])
+    assert total.stalls == (stall._replace(steps_ago=53),)
+
+
+@pytest.mark.parametrize("window", [Window(), Window(wall_ns=5, layer_ns={"caf\udce9": 5})])
+def test_a_line_is_read_as_it_was_written(window):
+    assert Window.from_line(json.dumps(window.to_json()).encode()) == window
+
+
+@pytest.mark.parametrize("line", [b"{}", b"[]", b'{"wall_ns": -1}', b'{"wall_ns": 1, "step_hist": {"x": 1}}'])
+def test_a_line_that_is_no_window_is_refused(line):
+    with pytest.raises(ValueError, match=r"not a window|wall_ns|step_hist"):
+        Window.from_line(line)

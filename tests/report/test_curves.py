@@ -18,7 +18,7 @@ def test_the_report_plots_return_against_time_and_cost():
     # The second half costs three times as much, so the middle of the run lies at a quarter of its cost.
     windows = [*learning(1000, 5000, price=3600)[:5], *learning(1000, 5000, price=10_800)[5:]]
     run = run_of(windows, target_return=100.0)
-    time, cost = run_charts(run.summary(), run.history.series())
+    time, cost = run_charts(run.summary(), run.history)
     assert (time.heading, cost.heading) == ("Return against time", "Return against cost in USD")
     assert (time.scale, time.target_y) == (["200", "100", "0"], 50)
     assert "L50.0 50.0" in time.strokes[0].path
@@ -30,7 +30,7 @@ def test_the_report_plots_return_against_time_and_cost():
 def test_gpu_hours_are_those_of_all_ranks():
     other = [window(3600, rank=1, gpus=1)] * 10
     run = run_of([*learning(1000 / 3600, 5000, gpus=1), *other], world_size=2, device="cuda:0")
-    chart = run_charts(run.summary(), run.history.series())[1]
+    chart = run_charts(run.summary(), run.history)[1]
     assert (chart.heading, chart.ticks[2]) == ("Return against GPU hours", (pytest.approx(50), "10"))
 
 

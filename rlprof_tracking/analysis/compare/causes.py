@@ -1,4 +1,4 @@
-"""Where the slower of two groups spends its extra time."""
+"""Where the slower of two groups spends its extra time: the phase, and in it the env layer and the line of code."""
 
 from __future__ import annotations
 
@@ -7,7 +7,6 @@ from collections.abc import Mapping
 from typing import Any, NamedTuple, TypeVar
 
 from rlprof_tracking.analysis.compare.groups import RunGroup
-from rlprof_tracking.analysis.hotspots import hotspots
 from rlprof_tracking.analysis.noise import ROUNDING
 
 #: A layer or a line is named if it holds this much of what its phase gained.
@@ -16,7 +15,7 @@ _TELLING_SHARE = 1 / 3
 K = TypeVar("K")
 
 
-class _Spot(NamedTuple):
+class _CodeLine(NamedTuple):
     file: str
     line: int
     function: str
@@ -26,21 +25,24 @@ class _Spot(NamedTuple):
 
 def cause(slower: RunGroup, faster: RunGroup) -> dict[str, Any] | None:
     """The phase that `slower` has most of beyond `faster`, and in it the layer and the line, if one stands out."""
-    phases = _gains(_times(slower, "phases"), _times(faster, "phases"))
-    if not faster.costs["phases"] or not phases:
+    extra_by_phase = _extra(_times(slower, "phases"), _times(faster, "phases"))
+    if not faster.costs["phases"] or not extra_by_phase:
         return None
-    phase = max(phases, key=phases.__getitem__)
-    least = _TELLING_SHARE * phases[phase]
-    layers = _gains(_times(slower, "layers"), _times(faster, "layers")) if faster.costs["layers"] else {}
-    layer = _largest(layers, least) if phase == "env_step" else None
-    spot = _line(slower, faster, phase, least)
+    phase = max(extra_by_phase, key=extra_by_phase.__getitem__)
+    extra_ms = extra_by_phase[phase]
+    least_ms = _TELLING_SHARE * extra_ms
+    layer = None
+    if phase == "env_step" and faster.costs["layers"]:
+        extra_by_layer = _extra(_times(slower, "layers"), _times(faster, "layers"))
+        layer = _largest(extra_by_layer, least_ms)
+    line = _slower_line(slower, faster, phase, least_ms)
     return {
         "slower": slower.name,
         "phase": phase,
-        "extra_ms_per_step": phases[phase],
-        "share_pct": 100 * phases[phase] / sum(phases.values()),
+        "extra_ms_per_step": extra_ms,
+        "share_pct": 100 * extra_ms / sum(extra_by_phase.values()),
         "layer": layer,
-        "hotspot": spot._asdict() if spot else None,
+        "hotspot": line._asdict() if line else None,
     }
 
 
@@ -48,52 +50,59 @@ def _times(group: RunGroup, kind: str) -> dict[str, float]:
     return {name: cost.centre for name, cost in group.costs[kind].items()}
 
 
-def _gains(slow: Mapping[K, float], fast: Mapping[K, float]) -> dict[K, float]:
+def _extra(slow: Mapping[K, float], fast: Mapping[K, float]) -> dict[K, float]:
+    """By how much each time in `slow` is longer, for those that are."""
     return {key: ms - fast.get(key, 0.0) for key, ms in slow.items() if ms > fast.get(key, 0.0) * (1 + ROUNDING)}
 
 
-def _largest(gains: Mapping[K, float], least: float) -> K | None:
-    return max((key for key in gains if gains[key] >= least), key=gains.__getitem__, default=None)
+def _largest(times: Mapping[K, float], least_ms: float) -> K | None:
+    large_enough = [key for key, ms in times.items() if ms >= least_ms]
+    return max(large_enough, key=times.__getitem__, default=None)
 
 
-def _line(slower: RunGroup, faster: RunGroup, phase: str, least: float) -> _Spot | None:
-    slow, fast = _spots(slower, phase), _spots(faster, phase)
+def _slower_line(slower: RunGroup, faster: RunGroup, phase: str, least_ms: float) -> _CodeLine | None:
+    slow = _line_times(slower, phase)
+    fast = _line_times(faster, phase)
     if slow is None or fast is None:
         return None
     # An edit moves lines, and a copy of the script has another name. Functions keep theirs.
-    function = _largest(_gains(_by_function(slow), _by_function(fast)), least)
+    extra_by_function = _extra(_by_function(slow), _by_function(fast))
+    function = _largest(extra_by_function, least_ms)
+    slow_lines = [line for line in slow if line.function == function]
+    fast_lines = [line for line in fast if line.function == function]
+    slow_sources = {line.source for line in slow_lines if line.source}
+    edited = [line for line in fast_lines if line.source not in slow_sources]
 
-    kept = {spot.source for spot in slow if spot.source and spot.function == function}
-
-    def counterpart_ms(spot: _Spot) -> float:
-        others = [other for other in fast if other.function == function]
-        edited = [other for other in others if other.source not in kept]
-        candidates = (
-            [other for other in others if spot.source and other.source == spot.source]
-            or [other for other in edited if spot.inside and other.inside == spot.inside]
-            or [other for other in edited if other.line == spot.line]
-        )
-        nearest = min(candidates, key=lambda other: abs(other.line - spot.line), default=None)
+    def counterpart_ms(line: _CodeLine) -> float:
+        same_text = [other for other in fast_lines if line.source and other.source == line.source]
+        same_call = [other for other in edited if line.inside and other.inside == line.inside]
+        same_place = [other for other in edited if other.line == line.line]
+        candidates = same_text or same_call or same_place
+        nearest = min(candidates, key=lambda other: abs(other.line - line.line), default=None)
         return fast[nearest] if nearest else 0.0
 
-    return _largest({spot: ms - counterpart_ms(spot) for spot, ms in slow.items() if spot.function == function}, 0)
+    return _largest({line: slow[line] - counterpart_ms(line) for line in slow_lines}, 0)
 
 
-def _spots(group: RunGroup, phase: str) -> dict[_Spot, float] | None:
+def _line_times(group: RunGroup, phase: str) -> dict[_CodeLine, float] | None:
     """Milliseconds a step by line; `None` if no run was sampled."""
-    sampled = [found for pace in group.timed if (found := hotspots(pace.job))]
+    sampled = [pace.part.hotspots for pace in group.timed if pace.part.hotspots]
     if not sampled or not group.rate:
         return None
-    spots: dict[tuple[str, int], _Spot] = {}
-    times: defaultdict[_Spot, float] = defaultdict(float)
-    for each in (each for found in sampled for each in found if each["phase"] == phase):
-        spot = spots.setdefault((each["file"], each["line"]), _Spot(*(each[key] for key in _Spot._fields)))
-        times[spot] += each["time_fraction_pct"] / 100 * 1000 / group.rate / len(sampled)
+    step_ms = 1000 / group.rate
+    lines: dict[tuple[str, int], _CodeLine] = {}
+    times: defaultdict[_CodeLine, float] = defaultdict(float)
+    for hotspots in sampled:
+        for spot in hotspots:
+            if spot["phase"] == phase:
+                seen_here = _CodeLine(*(spot[key] for key in _CodeLine._fields))
+                line = lines.setdefault((seen_here.file, seen_here.line), seen_here)
+                times[line] += spot["time_fraction_pct"] / 100 * step_ms / len(sampled)
     return times
 
 
-def _by_function(spots: Mapping[_Spot, float]) -> dict[str, float]:
+def _by_function(line_times: Mapping[_CodeLine, float]) -> dict[str, float]:
     times: defaultdict[str, float] = defaultdict(float)
-    for spot, ms in spots.items():
-        times[spot.function] += ms
+    for line, ms in line_times.items():
+        times[line.function] += ms
     return times

@@ -1,4 +1,4 @@
-"""Which runs belong together, and what to call them."""
+"""Which runs of a comparison belong together, judging by their settings and names, and what to call each group."""
 
 from __future__ import annotations
 
@@ -8,11 +8,11 @@ from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from os.path import commonprefix
 from typing import Any
 
-from rlprof_tracking.analysis.compare.pace import NamedRun
 from rlprof_tracking.analysis.compute import compute_report
 from rlprof_tracking.analysis.metrics import run_params
 from rlprof_tracking.records.keys import PREFIX
 from rlprof_tracking.records.meta import RunMeta
+from rlprof_tracking.records.window import Window
 
 Settings = Mapping[str, Any]
 #: Each group's name, and the indices of its runs.
@@ -25,11 +25,13 @@ _REPEAT_MARK = r"(?<![a-z])(seed|s|run|repeat|rep|r|trial)[-_= ]?\d+(?![a-z])"
 _MAX_NAMING_KEYS = 3
 
 
-def settings_of(run: NamedRun) -> dict[str, Any]:
-    settings = {key.removeprefix(PREFIX): value for key, value in run_params(run.meta).items()}
-    settings["gpu_model"] = compute_report(run.history.totals(), run.meta).get("gpu_model")
-    settings["env_layers"] = ", ".join(map(str, run.meta.env.get("layers", ()))) or None
-    settings.update({_TAG + name: value for name, value in run.meta.tags.items()})
+def settings_of(meta: RunMeta, ranks: Sequence[Window]) -> dict[str, Any]:
+    """All that a run says of how it was set up, its tags included."""
+    settings = {key.removeprefix(PREFIX): value for key, value in run_params(meta).items()}
+    settings["gpu_model"] = compute_report(ranks, meta).get("gpu_model")
+    settings["env_layers"] = ", ".join(map(str, meta.env.get("layers", ()))) or None
+    for name, value in meta.tags.items():
+        settings[_TAG + name] = value
     return {key: value for key, value in settings.items() if value is not None}
 
 
@@ -75,13 +77,19 @@ def group_seeds(names: Sequence[str], settings: Sequence[Settings]) -> Grouping:
     """
     keys = differing_but_for_seeds(settings)
     seeds = [tuple(str(run[key]) for key in sorted(run) if is_seed(key)) for run in settings]
-    stems = [_stem(name, own) for name, own in zip(names, seeds, strict=True)]
+    stems = [_stem(name, own_seeds) for name, own_seeds in zip(names, seeds, strict=True)]
+
+    def settings_text(index: int) -> str:
+        return json.dumps([settings[index].get(key) for key in keys])
+
     groups = []
-    for alike in _split(range(len(names)), lambda index: json.dumps([settings[index].get(key) for key in keys])):
-        if len({seeds[index] for index in alike} - {()}) == len(alike):
+    for alike in _split(range(len(names)), settings_text):
+        distinct_seeds = {seeds[index] for index in alike if seeds[index]}
+        by_name = _split(alike, stems.__getitem__)
+        if len(distinct_seeds) == len(alike):
             groups.append(alike)
-        elif len(parts := _split(alike, stems.__getitem__)) > 1 or keys:
-            groups += parts
+        elif len(by_name) > 1 or keys:
+            groups += by_name
         else:  # nothing tells any two runs apart, so they are what is to be compared
             groups += [[index] for index in alike]
     groups.sort()
@@ -117,8 +125,10 @@ def _common_name(names: Sequence[str], stems: set[str]) -> str:
 
 def _labels(groups: Sequence[Settings], keys: Sequence[str]) -> list[str] | None:
     """By one setting that tells the groups apart, a tag if possible, or else by all, if they are few."""
-    keys = sorted((key for key in keys if key != "env_layers"), key=lambda key: not key.startswith(_TAG))
-    for chosen in (*([key] for key in keys), keys):
+    usable = [key for key in keys if key != "env_layers"]
+    usable.sort(key=lambda key: not key.startswith(_TAG))
+    one_by_one = [[key] for key in usable]
+    for chosen in (*one_by_one, usable):
         labels = [_label(group, chosen) for group in groups]
         if 0 < len(chosen) <= _MAX_NAMING_KEYS and len(set(labels)) == len(groups):
             return labels
@@ -126,5 +136,9 @@ def _labels(groups: Sequence[Settings], keys: Sequence[str]) -> list[str] | None
 
 
 def _label(settings: Settings, keys: Sequence[str]) -> str:
-    values = ((key.removeprefix(_TAG), value_of(settings, key)) for key in keys)
-    return " ".join(f"(no {key})" if value is None else f"{key}={value}" for key, value in values)
+    words = []
+    for key in keys:
+        name = key.removeprefix(_TAG)
+        value = value_of(settings, key)
+        words.append(f"(no {name})" if value is None else f"{name}={value}")
+    return " ".join(words)

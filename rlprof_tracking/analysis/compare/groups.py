@@ -20,9 +20,12 @@ _MAX_LOG_MARGIN = 20.0
 def typical(values: Iterable[float | None]) -> float | None:
     """The geometric mean of the values above 0, or else the 0 that was measured."""
     known = [value for value in values if value is not None]
-    if not (positive := [value for value in known if value]):
+    positive = [value for value in known if value]
+    if not positive:
         return known[0] if known else None
-    return positive[0] * math.exp(fmean(math.log(value / positive[0]) for value in positive))
+    # Relative to the first, so that equal values give exactly that value.
+    first = positive[0]
+    return first * math.exp(fmean(math.log(value / first) for value in positive))
 
 
 def mean_of(values: Iterable[float | None]) -> float | None:
@@ -31,30 +34,34 @@ def mean_of(values: Iterable[float | None]) -> float | None:
 
 
 class RunGroup:
-    """Speeds are compared as logarithms, so that a range is a factor either way."""
+    """The runs of one setting. Speeds are compared as logarithms, so that a range is a factor either way."""
 
     def __init__(self, name: str, paces: Sequence[Pace]) -> None:
-        self.name, self.paces = name, paces
-        self.timed = [pace for pace in paces if pace.rate]
+        self.name = name
+        self.paces = paces
+        self.timed = [pace for pace in paces if pace.rate]  #: those that made steps
         self.rate = typical(pace.rate for pace in paces)
-        is_single = len(self.timed) == 1
-        logs = [math.log(pace.rate) for pace in paces if pace.rate]
-        self.speed = Scatter.of(logs, self.timed[0].relative_noise if is_single else None) if logs else None
+        log_rates = [math.log(pace.rate) for pace in paces if pace.rate]
+        noise_within = self.timed[0].relative_noise if len(self.timed) == 1 else None
+        self.speed = Scatter.of(log_rates, noise_within) if log_rates else None
         self.costs = {kind: self._costs(kind) for kind in COST_KINDS}
 
     def _costs(self, kind: str) -> dict[str, Scatter]:
         """Milliseconds a step, scaled so that the phases add up to the group's own time for a step."""
         if not self.rate:
             return {}
-        scale = 1000 / self.rate / fmean(pace.total.ms for pace in self.timed if pace.total)
-        tables, samples = [pace.costs[kind] for pace in self.timed], {}
+        mean_step_ms = fmean(pace.total.ms for pace in self.timed if pace.total)
+        scale = 1000 / self.rate / mean_step_ms
+        tables = [pace.costs[kind] for pace in self.timed]
+        samples = {}
         for name in dict.fromkeys(name for table in tables for name in table):
             costs = [table.get(name, StepCost(0.0, None)) for table in tables]
-            samples[name] = Scatter.of([cost.ms * scale for cost in costs], costs[0].noise if len(costs) == 1 else None)
+            noise_within = costs[0].noise if len(costs) == 1 else None
+            samples[name] = Scatter.of([cost.ms * scale for cost in costs], noise_within)
         return samples
 
     def figures(self) -> dict[str, Any]:
-        runs = [pace.figures for pace in self.paces]
+        runs = [pace.part.figures for pace in self.paces]
         bottlenecks = Counter(run["bottleneck_phase"] for run in runs if run["bottleneck_phase"])
         return {
             "steps_per_s": typical(run["steps_per_s"] for run in runs),
@@ -86,25 +93,29 @@ class Yardstick:
         found = gap(group.speed, baseline.speed, self._comparisons, self._speed_noise)
         if found.margin is None:
             return result
-        factor, beyond = math.exp(min(found.margin, _MAX_LOG_MARGIN)), found.exceeds_noise()
-        if beyond and not found.between_runs and abs(found.size) - found.margin < math.log(self._allowance):
-            beyond = None
-        bounds, source = [speedup / factor, speedup * factor], "runs" if found.between_runs else "windows"
-        return {**result, "speedup_range": bounds, "beyond_noise": beyond, "noise_from": source}
+        factor = math.exp(min(found.margin, _MAX_LOG_MARGIN))
+        beyond_noise = found.exceeds_noise()
+        clearance = abs(found.size) - found.margin
+        if beyond_noise and not found.between_runs and clearance < math.log(self._allowance):
+            beyond_noise = None
+        result["speedup_range"] = [speedup / factor, speedup * factor]
+        result["beyond_noise"] = beyond_noise
+        result["noise_from"] = "runs" if found.between_runs else "windows"
+        return result
 
     def entry(self, group: RunGroup, baseline: RunGroup) -> dict[str, Any]:
         """All that a comparison says of the group's speed."""
-        costs = {
-            kind: {
+        entry = {"name": group.name, **group.figures(), **self.speed(group, baseline)}
+        for kind in COST_KINDS:
+            entry[kind] = {
                 name: {"ms_per_step": cost.centre, "beyond_noise": self._differs(kind, name, group, baseline)}
                 for name, cost in group.costs[kind].items()
             }
-            for kind in COST_KINDS
-        }
-        return {"name": group.name, **group.figures(), **self.speed(group, baseline), **costs}
+        return entry
 
     def _differs(self, kind: str, name: str, group: RunGroup, baseline: RunGroup) -> bool | None:
-        if group is baseline or (before := baseline.costs[kind].get(name)) is None:
+        before = baseline.costs[kind].get(name)
+        if group is baseline or before is None:
             return None
         if (kind, name) not in self._cost_noise:
             tables = (each.costs[kind] for each in self._groups)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from statistics import fmean
 from typing import Any
@@ -41,6 +41,10 @@ class Attempts:
         self.reached = sum(bool(attempt.reached) for attempt in self.known)
         self.missed = len(self.known) - self.reached
 
+    @property
+    def success_rate(self) -> float:
+        return self.reached / len(self.known)
+
     def amounts(self, measure: str) -> list[float]:
         """Of each run; empty unless all have one in the same unit."""
         amounts = [attempt.spent[measure] for attempt in self.known]
@@ -55,27 +59,34 @@ class Attempts:
         spent = {measure: self.per_success(measure) for measure in SPENDING}
         if spent["env_steps"] is not None:
             spent["env_steps"] = round(spent["env_steps"])
+        currency = None if spent["cost"] is None else self.known[0].currency
         return {
             "reached_runs": self.reached if self.known else None,
             **spent,
-            "currency": None if spent["cost"] is None else self.known[0].currency or None,
+            "currency": currency or None,
             "runs_with_returns": len(self.known),
         }
 
     def sample(self, measure: str) -> Scatter | None:
         """The logarithm of `per_success`. A run moves it by what it spent, and by whether it got there."""
-        amounts, figure = self.amounts(measure), self.per_success(measure)
-        if not figure or not all(amounts):
+        amounts = self.amounts(measure)
+        cost = self.per_success(measure)
+        if not cost or not all(amounts):
             return None
-        mean, share = fmean(amounts), self.reached / len(amounts)
-        outcomes = zip(self.known, amounts, strict=True)
-        pulls = [math.log(amount / mean) - bool(attempt.reached) / share for attempt, amount in outcomes]
-        return Scatter(math.log(figure), self._by_seed(pulls).deviations)
+        mean_amount = fmean(amounts)
+        influences = []
+        for attempt, amount in zip(self.known, amounts, strict=True):
+            by_spending = math.log(amount / mean_amount)
+            by_outcome = bool(attempt.reached) / self.success_rate
+            influences.append(by_spending - by_outcome)
+        return Scatter(math.log(cost), self._by_seed(influences).deviations)
 
     def floor(self, measure: str) -> Scatter | None:
         """The logarithm of what a run needs at the least: as if those that missed had got there as they ended."""
         amounts = self.amounts(measure)
-        return self._by_seed([math.log(amount) for amount in amounts]) if amounts and all(amounts) else None
+        if not amounts or not all(amounts):
+            return None
+        return self._by_seed([math.log(amount) for amount in amounts])
 
     def _by_seed(self, values: Sequence[float]) -> Scatter:
         """From a value for each run. Runs of one seed learn alike, so together they are one sample."""
@@ -99,8 +110,10 @@ def shared_target(runs: Iterable[RunMeta]) -> float | None:
 def common_measure(attempts: Iterable[Attempt]) -> str:
     """Money if every run has a price in one currency, or else GPU hours if every run has those, or else time."""
     everything = Attempts(attempts)
-    usable = (measure for measure in ("cost", "gpu_hours") if min(everything.amounts(measure), default=0) > 0)
-    return next(usable, "wall_hours")
+    for measure in ("cost", "gpu_hours"):
+        if min(everything.amounts(measure), default=0) > 0:
+            return measure
+    return "wall_hours"
 
 
 def cheapest(groups: Mapping[str, Attempts], fastest: str | None) -> dict[str, Any] | None:
@@ -127,7 +140,7 @@ def cheapest(groups: Mapping[str, Attempts], fastest: str | None) -> dict[str, A
     ranked = sorted(costs, key=costs.__getitem__)
     # Where the costs cannot be told apart, the setting that gets there more often is the better bet.
     close = [name for name in ranked if not differ(ranked[0], name)]
-    best = max(close, key=lambda name: groups[name].reached / len(groups[name].known))
+    best = max(close, key=lambda name: groups[name].success_rate)
     others = [name for name in dict.fromkeys([*ranked, *groups]) if name != best and groups[name].known]
     rival = fastest if fastest in others else next(iter(others), None)
     leads = {differ(best, other) for other in others}
@@ -141,18 +154,6 @@ def cheapest(groups: Mapping[str, Attempts], fastest: str | None) -> dict[str, A
     }
 
 
-def cut_short(groups: Mapping[str, Attempts], best: Mapping[str, Any] | None) -> Iterator[str]:
-    """A note, if a group that never reached the target was given less than the cheapest one needed."""
-    if best is None:
-        return
-    measure = best["measure"]
-    needed = groups[best["name"]].per_success(measure) or 0
-    failed = {name: group.amounts(measure) for name, group in groups.items() if group.known and not group.reached}
-    if early := [name for name, amounts in failed.items() if max(amounts) < needed]:
-        names = early[0] + (f" and {len(early) - 1} more" if early[1:] else "")
-        yield f"{names} ended before spending what {best['name']} needed, and might yet win if run longer"
-
-
 def _reason(best: Attempts, rival: Attempts, measure: str) -> dict[str, Any] | None:
     """A cost is tries × steps a try × time a step × price of time. This is the factor that favours `best` most."""
 
@@ -163,8 +164,12 @@ def _reason(best: Attempts, rival: Attempts, measure: str) -> dict[str, Any] | N
     steps, hours, cost = ratio("env_steps"), ratio("wall_hours"), ratio(measure)
     if not hours or not cost or cost <= 1:
         return None
-    tries = (len(rival.known) / rival.reached) / (len(best.known) / best.reached)
+    tries = best.success_rate / rival.success_rate
     factors = {"reliability": tries, "hardware": cost / hours}
-    factors.update({"steps": steps / tries, "speed": hours / steps} if steps else {"time": hours / tries})
+    if steps:
+        factors["steps"] = steps / tries
+        factors["speed"] = hours / steps
+    else:
+        factors["time"] = hours / tries
     kind = max(factors, key=factors.__getitem__)
     return {"kind": kind, "factor": factors[kind]}

@@ -1,24 +1,15 @@
-"""What one step of a run costs, in all and by phase, layer and line."""
+"""What one step of a run costs, in all and by phase and layer."""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Sequence
 from typing import NamedTuple
 
-from rlprof_tracking.analysis.figures import figures
-from rlprof_tracking.analysis.history import History
-from rlprof_tracking.analysis.noise import Noise, batches, ratio_noise, whole_windows
-from rlprof_tracking.records.meta import RunMeta
-from rlprof_tracking.records.window import Window, add_windows
+from rlprof_tracking.analysis.compare.runs import Amounts, ComparedRun
+from rlprof_tracking.analysis.noise import Noise, ratio_noise
 
-#: What a step can be, and the field of a window that counts it. With the unit "run", a whole run is one step.
+#: What a step can be, and the amount that counts it. With the unit "run", a whole run is one step.
 _COUNTERS = {"env_step": "env_steps", "update": "updates"}
-
-
-class NamedRun(NamedTuple):
-    name: str
-    meta: RunMeta
-    history: History
 
 
 class StepCost(NamedTuple):
@@ -26,52 +17,62 @@ class StepCost(NamedTuple):
     noise: Noise | None
 
 
-def common_unit(runs: Iterable[NamedRun]) -> str:
+def common_unit(runs: Iterable[ComparedRun]) -> str:
     """An env step, or an update if no run has env steps."""
-    totals = [rank for run in runs for rank in run.history.totals()]
-    by_update = not any(rank.env_steps for rank in totals) and any(rank.updates for rank in totals)
-    return "update" if by_update else "env_step"
+    jobs = [run.whole.job for run in runs]
+    has_env_steps = any(job.env_steps for job in jobs)
+    has_updates = any(job.updates for job in jobs)
+    return "update" if has_updates and not has_env_steps else "env_step"
 
 
 class Pace:
-    """The part of a run that is compared: its steady state, or all of it if that has no steps."""
+    """The speed of a run's steady state, or of all of the run if that has no steps."""
 
-    def __init__(self, run: NamedRun, unit: str) -> None:
-        self.run, (self.name, meta, history) = run, run
-        counter, steady = _COUNTERS.get(unit), history.steady_totals(meta.framework)
-        self.is_steady = counter is not None and any(getattr(rank, counter) for rank in steady)
-        ranks = steady if self.is_steady else history.totals()
-        self.figures, self.job = figures(ranks, meta), add_windows(ranks)
-        runs_per_s = 1e9 / ranks[0].wall_ns if ranks[0].wall_ns else None
-        rates = {"env_step": self.figures["steps_per_s"], "update": self.figures["updates_per_s"], "run": runs_per_s}
-        self.rate: float | None = rates[unit]
-        self.windows = whole_windows(history.steady_series(meta.framework) if self.is_steady else history.series())
-        self._batches = batches(self.windows) if counter else []
+    def __init__(self, run: ComparedRun, unit: str) -> None:
+        self.run = run
+        self.name = run.name
+        counter = _COUNTERS.get(unit)
+        self.part = run.whole
+        if counter and run.steady and getattr(run.steady.job, counter):
+            self.part = run.steady
+        self.is_steady = self.part is run.steady
+        self.rate = self._rate(unit)
+        self._batches = self.part.batches if counter else []
         self._steps = [getattr(batch, counter) for batch in self._batches] if counter else []
-        self.total = self._cost(lambda window: window.wall_ns)
-        layers = [row["name"] for row in self.figures.get("env", {}).get("wrappers", ())]
+        self.total = self._cost(lambda amounts: amounts.wall_ns)
         self.costs = {
-            "phases": self._costs("phase_ns", sorted(self.job.phase_ns)),
-            "layers": self._costs("layer_ns", layers),
+            "phases": self._costs("phase_ns", sorted(self.part.job.phase_ns)),
+            "layers": self._costs("layer_ns", self.part.layers),
         }
 
     @property
     def relative_noise(self) -> Noise | None:
-        return self.total.noise.relative_to(self.total.ms) if self.total and self.total.noise else None
+        if self.total is None or self.total.noise is None:
+            return None
+        return self.total.noise.relative_to(self.total.ms)
 
-    def _cost(self, amount_ns: Callable[[Window], int]) -> StepCost | None:
+    def _rate(self, unit: str) -> float | None:
+        """Steps a second."""
+        if unit == "run":
+            return 1e9 / self.part.wall_ns if self.part.wall_ns else None
+        rate: float | None = self.part.figures["steps_per_s" if unit == "env_step" else "updates_per_s"]
+        return rate
+
+    def _cost(self, time_ns: Callable[[Amounts], int]) -> StepCost | None:
         if not self.rate:
             return None
-        ms = amount_ns(self.job) / self.job.wall_ns * 1000 / self.rate
-        amounts = [amount_ns(batch) for batch in self._batches]
-        noise = ratio_noise(amounts, self._steps)
-        if noise is None or not sum(amounts):
+        share = time_ns(self.part.job) / self.part.job.wall_ns
+        ms = share * 1000 / self.rate
+        times_ns = [time_ns(batch) for batch in self._batches]
+        noise = ratio_noise(times_ns, self._steps)
+        if noise is None or not sum(times_ns):
             return StepCost(ms, None)
-        # The windows are rank 0's alone; their relative noise stands for the job's.
-        return StepCost(ms, Noise(noise.error * sum(self._steps) / sum(amounts) * ms, noise.freedom))
+        # The batches are rank 0's alone; their relative noise stands for the job's.
+        relative_error = noise.error * sum(self._steps) / sum(times_ns)
+        return StepCost(ms, Noise(relative_error * ms, noise.freedom))
 
     def _costs(self, table: str, names: Sequence[str]) -> dict[str, StepCost]:
         def cost_of(name: str) -> StepCost | None:
-            return self._cost(lambda window: getattr(window, table).get(name, 0))
+            return self._cost(lambda amounts: getattr(amounts, table).get(name, 0))
 
         return {name: cost for name in names if (cost := cost_of(name))}
