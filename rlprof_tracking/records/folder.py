@@ -54,12 +54,11 @@ def read_windows(folder: Path) -> Iterator[Window]:
     path = folder / WINDOWS
     if not path.is_file():
         raise ValueError(f"{folder} is damaged: it has no {WINDOWS}")
-    decoder = json.JSONDecoder(parse_constant=_refuse_constant)
     with path.open("rb") as lines:
         for number, line in enumerate(lines, 1):
             try:
                 if line.strip():
-                    yield Window.from_json(decoder.decode(line.decode("utf-8-sig" if number == 1 else "utf-8")))
+                    yield Window.from_line(line)
             except (ValueError, RecursionError) as error:
                 # With carriage returns for line ends, the whole file would pass for one cut-off line.
                 if line.endswith(b"\n") or b"\r" in line.rstrip():
