@@ -27,7 +27,7 @@ from rlprof_tracking import Budget, Profiler, track_gpu_utilization
 WEEK_WINDOWS = 60_000
 HOUR_WINDOWS = 360
 COMPARED_RUNS = 500
-TRAINING_S = 65
+TRAINING_S = 80
 
 
 def in_own_process(function: Callable[..., Any], *arguments: object) -> Any:
@@ -65,27 +65,30 @@ def loop(steps: int) -> tuple[float, float]:
 
 
 def train() -> Path:
-    """The folder of a short, real training with the default options."""
+    """The folder of a short, real training, with the sampler on."""
     from stable_baselines3 import PPO
     from stable_baselines3.common.env_util import make_vec_env
 
     from rlprof_tracking.sb3 import ProfilerCallback
 
     budget = Budget(wall_hours=TRAINING_S / 3600)
-    callback = ProfilerCallback(trackers=[], verbose=0, budget=budget)
+    callback = ProfilerCallback(trackers=[], verbose=0, budget=budget, interval_s=2)
     model = PPO("MlpPolicy", make_vec_env("CartPole-v1", 8, 0), n_steps=128, n_epochs=4, seed=0, device="cpu")
     model.learn(10**9, callback=callback)
     return callback.run_dir.resolve()
 
 
 def lengthen(real: Path, path: Path, count: int) -> None:
-    """Writes `count` windows: the real run's whole ones, over and over, with a return that keeps rising."""
+    """Writes `count` windows: those of the real run's second half, over and over, with a return that keeps rising.
+
+    A run's first and last windows hold more of the sampler's lines than all the others do.
+    """
     stored = [json.loads(line) for line in (real / "windows.jsonl").read_text().splitlines()]
-    whole = [window for window in stored[:-1] if not window.get("warmup")]
+    usual = stored[len(stored) // 2 : -1]
     step = 0
     unix_ms = stored[0]["unix_ms"]
     with path.open("w") as file:
-        for index, window in zip(range(count), itertools.cycle(whole)):
+        for index, window in zip(range(count), itertools.cycle(usual)):
             step += window["env_steps"]
             unix_ms += window["wall_ns"] // 10**6
             returns = [[*point[:3], point[3] + index / 100] for point in window["returns"]]

@@ -54,12 +54,13 @@ def busy_by_phase(
 
     interval = np.searchsorted(phase_start_ns, launch_ns, side="right") - 1
     claimed = (launch_ns != -1) & (interval >= 0) & (launch_ns < phase_end_ns[interval])
-    columns = (
-        _sum_by(codes, phase_end_ns - phase_start_ns, len(names)),
-        _sum_by(codes, during, len(names)),
-        _union_by(codes[interval[claimed]], op_start_ns[claimed], op_end_ns[claimed], len(names)),
-    )
-    return {name: PhaseBusy(*(int(column[code]) for column in columns)) for code, name in enumerate(names)}
+    wall_ns = _sum_by(codes, phase_end_ns - phase_start_ns, len(names))
+    during_ns = _sum_by(codes, during, len(names))
+    launched_ns = _union_by(codes[interval[claimed]], op_start_ns[claimed], op_end_ns[claimed], len(names))
+    return {
+        name: PhaseBusy(int(wall_ns[code]), int(during_ns[code]), int(launched_ns[code]))
+        for code, name in enumerate(names)
+    }
 
 
 def _merged(start_ns: Ints, end_ns: Ints) -> tuple[Ints, Ints]:
@@ -67,9 +68,11 @@ def _merged(start_ns: Ints, end_ns: Ints) -> tuple[Ints, Ints]:
     if not len(start_ns):
         return start_ns, end_ns
     order = np.argsort(start_ns, kind="stable")
-    starts, reach = start_ns[order], np.maximum.accumulate(np.maximum(end_ns, start_ns)[order])
-    gap = starts[1:] > reach[:-1]
-    return starts[np.r_[True, gap]], reach[np.r_[gap, True]]
+    starts = start_ns[order]
+    ends = np.maximum(end_ns, start_ns)[order]
+    latest_ends = np.maximum.accumulate(ends)
+    gap = starts[1:] > latest_ends[:-1]
+    return starts[np.r_[True, gap]], latest_ends[np.r_[gap, True]]
 
 
 def _busy_before(times_ns: Ints, starts: Ints, ends: Ints) -> Ints:
@@ -77,7 +80,8 @@ def _busy_before(times_ns: Ints, starts: Ints, ends: Ints) -> Ints:
         return np.zeros_like(times_ns)
     begun = np.searchsorted(starts, times_ns, side="right")
     still_to_run = np.where(begun > 0, np.maximum(ends[begun - 1] - times_ns, 0), 0)
-    return np.asarray(np.r_[0, np.cumsum(ends - starts)][begun] - still_to_run)
+    busy_so_far = np.r_[0, np.cumsum(ends - starts)]
+    return np.asarray(busy_so_far[begun] - still_to_run)
 
 
 def _union_by(codes: Ints, start_ns: Ints, end_ns: Ints, count: int) -> Ints:
@@ -85,8 +89,11 @@ def _union_by(codes: Ints, start_ns: Ints, end_ns: Ints, count: int) -> Ints:
     owners = np.r_[codes, codes]
     order = np.lexsort((times, owners))
     # Every operation that starts also ends, so the depth is back at 0 between one phase's edges and the next's.
-    running = np.cumsum(np.repeat([1, -1], len(codes))[order])[:-1] > 0
-    return _sum_by(owners[order][:-1][running], np.diff(times[order])[running], count)
+    depth_changes = np.repeat([1, -1], len(codes))[order]
+    is_running = np.cumsum(depth_changes)[:-1] > 0
+    step_owners = owners[order][:-1]
+    step_lengths = np.diff(times[order])
+    return _sum_by(step_owners[is_running], step_lengths[is_running], count)
 
 
 def _sum_by(codes: Ints, values: Ints, count: int) -> Ints:

@@ -13,6 +13,7 @@ from __future__ import annotations
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -66,10 +67,12 @@ class ReadingSums:
         self._products += np.array([row @ row.T for row in rows])
         residuals = np.array([_residual(products) for products in self._products])
         # Of the models that fit about equally well, take the slowest: it claims least.
-        best = int(np.flatnonzero(residuals <= 1.05 * max(residuals.min(), 0) + 1)[-1])
+        fits_well = residuals <= 1.05 * max(residuals.min(), 0) + 1
+        best = int(np.flatnonzero(fits_well)[-1])
         period, ages = _MODELS[best]
         # Readings closer together than the stretch that they cover are not independent.
-        weight = min(1.0, float(np.diff(read_s).mean()) / (period * (1 + ages[-1])))
+        covered_s = period * (1 + ages[-1])
+        weight = min(1.0, float(np.diff(read_s).mean()) / covered_s)
 
         products = weight * rows[best] @ rows[best].T
         sums = {"n": weight * len(read_s), "yy": products[0, 0]}
@@ -78,8 +81,9 @@ class ReadingSums:
             for column, other in enumerate(phases[:row], 1):
                 sums[_pair(name, other)] = products[row, column]
             pure = util_pct[rows[best][row] >= _PURE_SHARE]
-            for key, value in (("pure_n", len(pure)), ("pure_y", pure.sum()), ("pure_yy", pure @ pure)):
-                sums[f"{key}/{name}"] = weight * value
+            sums[f"pure_n/{name}"] = weight * len(pure)
+            sums[f"pure_y/{name}"] = weight * pure.sum()
+            sums[f"pure_yy/{name}"] = weight * (pure @ pure)
         return {key: float(f"{value:.7g}") for key, value in sums.items() if value > 1e-7}
 
 
@@ -88,10 +92,11 @@ def _pair(name: str, other: str) -> str:
 
 
 def _shares(times_s: Floats, cumulative_s: Floats, read_s: Floats, period: float, ages: Sequence[float]) -> Floats:
+    """Shape (phases, readings): each phase's share of the time that a reading covers."""
     ends = read_s - period * np.array(ages)[:, None]
-    spent = np.array(
-        [(np.interp(ends, times_s, row) - np.interp(ends - period, times_s, row)).sum(axis=0) for row in cumulative_s]
-    )
+    starts = ends - period
+    by_age = [np.interp(ends, times_s, phase) - np.interp(starts, times_s, phase) for phase in cumulative_s]
+    spent = np.sum(by_age, axis=1)
     return np.asarray(spent / np.maximum(spent.sum(axis=0), 1e-12))
 
 
@@ -99,6 +104,11 @@ def _residual(products: Floats) -> float:
     gram, xy = products[1:, 1:], products[0, 1:]
     ridge = np.diag(1e-4 * gram.sum(axis=1) + 1e-9)
     return float(products[0, 0] - xy @ np.linalg.solve(gram + ridge, xy))
+
+
+class UtilEstimate(NamedTuple):
+    util_pct: float
+    error_pct: float
 
 
 @dataclass(frozen=True)
@@ -115,7 +125,8 @@ def fit_phases(sums: Mapping[str, float], time_by_phase: Mapping[str, float], av
     """Each phase's utilisation, where the readings pin it down to `MAX_ERROR_PCT`."""
     total = sum(time_by_phase.values())
     names = [name for name in time_by_phase if _pair(name, name) in sums]
-    fitted = _solve(sums, names, avg_util_pct) if sums.get("n", 0) >= len(names) + 3 and names else {}
+    has_enough_readings = sums.get("n", 0) >= len(names) + 3
+    fitted = _solve(sums, names, avg_util_pct) if names and has_enough_readings else {}
     found = {}
     for name, time in time_by_phase.items():
         if time <= 0:
@@ -123,11 +134,12 @@ def fit_phases(sums: Mapping[str, float], time_by_phase: Mapping[str, float], av
         # Whatever the fit says, a phase cannot hold more busy or more idle time than the whole run has.
         low = max(0.0, 100 - (100 - avg_util_pct + _ROUNDING_PCT) * total / time)
         high = min(100.0, (avg_util_pct + _ROUNDING_PCT) * total / time)
-        estimates = [(min(max(avg_util_pct, low), high), max(high - avg_util_pct, avg_util_pct - low))]
-        estimates += [fitted[name]] if name in fitted else []
-        util, error = min(estimates, key=lambda estimate: estimate[1])
-        if error <= MAX_ERROR_PCT:
-            found[name] = (util, error)
+        bounded = min(max(avg_util_pct, low), high)
+        best = UtilEstimate(bounded, max(high - avg_util_pct, avg_util_pct - low))
+        if name in fitted and fitted[name].error_pct < best.error_pct:
+            best = fitted[name]
+        if best.error_pct <= MAX_ERROR_PCT:
+            found[name] = best
     return with_joint(found, time_by_phase, avg_util_pct)
 
 
@@ -143,7 +155,8 @@ def with_joint(
     total = sum(time_by_phase.values())
     busy = avg_util_pct * total - sum(utils[name] * time_by_phase[name] for name in found)
     error = _ROUNDING_PCT * total + sum(errors[name] * time_by_phase[name] for name in found)
-    return PhaseUtil(utils, errors, min(100.0, max(0.0, busy / rest)), error / rest)
+    joint_util = min(100.0, max(0.0, busy / rest))
+    return PhaseUtil(utils, errors, joint_util, error / rest)
 
 
 def solve_in_percent(matrix: Floats, target: Floats) -> Floats:
@@ -151,23 +164,28 @@ def solve_in_percent(matrix: Floats, target: Floats) -> Floats:
 
     SciPy has this, but importing it takes most of a second, for which training would stall in its first window.
     """
-    solution, held = np.full(len(target), 50.0), np.zeros(len(target), bool)
+    solution = np.full(len(target), 50.0)
+    at_bound = np.zeros(len(target), bool)
     for _ in range(10 * len(target)):
+        free = ~at_bound
+        gradient = target - matrix @ solution
         step = np.zeros(len(target))
-        step[~held] = np.linalg.solve(matrix[np.ix_(~held, ~held)], (target - matrix @ solution)[~held])
-        room = np.where(held, np.inf, np.where(step > 0, 100 - solution, solution) / (np.abs(step) + 1e-30))
-        solution += min(room.min(), 1.0) * step
-        if room.min() < 1:
-            held[room.argmin()] = True
+        step[free] = np.linalg.solve(matrix[np.ix_(free, free)], gradient[free])
+        distance = np.where(step > 0, 100 - solution, solution)
+        steps_to_bound = np.where(at_bound, np.inf, distance / (np.abs(step) + 1e-30))
+        solution += min(steps_to_bound.min(), 1.0) * step
+        if steps_to_bound.min() < 1:
+            at_bound[steps_to_bound.argmin()] = True
             continue
-        inward = held * np.sign(50 - solution) * (target - matrix @ solution) / np.diag(matrix)
-        if inward.max() < 1e-6:
+        gradient = target - matrix @ solution
+        pull_inward = at_bound * np.sign(50 - solution) * gradient / np.diag(matrix)
+        if pull_inward.max() < 1e-6:
             break
-        held[inward.argmax()] = False
+        at_bound[pull_inward.argmax()] = False
     return solution.clip(0, 100)
 
 
-def _solve(sums: Mapping[str, float], names: list[str], prior: float) -> dict[str, tuple[float, float]]:
+def _solve(sums: Mapping[str, float], names: list[str], prior: float) -> dict[str, UtilEstimate]:
     gram = np.array([[sums.get(_pair(name, other), 0.0) for other in names] for name in names])
     xy = np.array([sums.get(f"xy/{name}", 0.0) for name in names])
     readings = gram.sum(axis=1)  # shares add up to 1, so this is how many readings' worth each phase has
@@ -184,10 +202,11 @@ def _solve(sums: Mapping[str, float], names: list[str], prior: float) -> dict[st
 
     result = {}
     for index, name in enumerate(names):
-        result[name] = (float(utils[index]), float(errors[index]))
+        result[name] = UtilEstimate(float(utils[index]), float(errors[index]))
         count = sums.get(f"pure_n/{name}", 0.0)
         if count >= max(3.0, readings[index] / 2):  # the phase outlasts the counter's period: read it directly
             mean = sums.get(f"pure_y/{name}", 0.0) / count
             spread = max(sums.get(f"pure_yy/{name}", 0.0) / count - mean**2, 0.0)
-            result[name] = (mean, 3 * math.sqrt(spread / count) + 100 * (1 - _PURE_SHARE) + _ROUNDING_PCT)
+            other_phases_pct = 100 * (1 - _PURE_SHARE)
+            result[name] = UtilEstimate(mean, 3 * math.sqrt(spread / count) + other_phases_pct + _ROUNDING_PCT)
     return result

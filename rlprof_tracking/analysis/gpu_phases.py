@@ -8,11 +8,11 @@ from __future__ import annotations
 
 from typing import Any
 
-from rlprof_tracking.analysis.gpu_fit import MAX_ERROR_PCT, PhaseUtil, fit_phases, with_joint
+from rlprof_tracking.analysis.gpu_fit import MAX_ERROR_PCT, PhaseUtil, UtilEstimate, fit_phases, with_joint
 from rlprof_tracking.analysis.phases import percent
 from rlprof_tracking.records.window import Window
 
-_MAX_STRETCH = 3.0
+_MAX_SLOWDOWN = 3.0
 _MAX_ESTIMATED = 0.25
 
 
@@ -20,50 +20,55 @@ def gpu_phase_util(window: Window, avg_util_pct: float | None) -> PhaseUtil:
     found = {}
     if avg_util_pct is not None:
         fit = fit_phases(window.gpu_fit, window.phase_ns, avg_util_pct)
-        found = {name: (util, fit.error_pct[name]) for name, util in fit.util_pct.items()}
+        found = {name: UtilEstimate(util, fit.error_pct[name]) for name, util in fit.util_pct.items()}
     for name in _traced_phases(window):
-        traced, launched = (
-            percent(window.gpu_trace.get(f"{kind}/{name}", 0), window.gpu_trace[f"wall/{name}"])
-            for kind in ("during", "launched")
-        )
-        # Tracing slows the host and not the kernels, so the phase's own GPU time fills more of an untraced call.
-        # How much of other phases' work would still run during it is not known.
-        stretch = _stretch(window, name)
-        util = min(100.0, traced + min(traced, launched) * (stretch - 1))
-        most = min(100.0, traced * stretch)
-        if most - util <= MAX_ERROR_PCT:
-            found[name] = (util, most - traced + 1.0)
+        if estimate := _from_trace(window, name):
+            found[name] = estimate
     # The GPU's readings were matched with the timers, which saw estimated time as "other".
     for name, time in window.estimated_ns.items():
         if time > _MAX_ESTIMATED * window.phase_ns.get(name, 0):
             found.pop(name, None)
     if sum(window.estimated_ns.values()) > _MAX_ESTIMATED * window.phase_ns.get("other", 0):
         found.pop("other", None)
-    if avg_util_pct is None:
-        return PhaseUtil(
-            {name: item[0] for name, item in found.items()}, {name: item[1] for name, item in found.items()}
-        )
-    return with_joint(found, window.phase_ns, avg_util_pct)
+    if avg_util_pct is not None:
+        return with_joint(found, window.phase_ns, avg_util_pct)
+    utils = {name: estimate.util_pct for name, estimate in found.items()}
+    errors = {name: estimate.error_pct for name, estimate in found.items()}
+    return PhaseUtil(utils, errors)
+
+
+def _from_trace(window: Window, phase: str) -> UtilEstimate | None:
+    trace = window.gpu_trace
+    busy_pct = percent(trace.get(f"during/{phase}", 0), trace[f"wall/{phase}"])
+    launched_pct = percent(trace.get(f"launched/{phase}", 0), trace[f"wall/{phase}"])
+    # Tracing slows the host and not the kernels, so the phase's own GPU time fills more of an untraced call.
+    # How much of other phases' work would still run during it is not known.
+    slowdown = _slowdown(window, phase)
+    own_pct = min(busy_pct, launched_pct)
+    util = min(100.0, busy_pct + own_pct * (slowdown - 1))
+    most = min(100.0, busy_pct * slowdown)
+    return UtilEstimate(util, most - busy_pct + 1.0) if most - util <= MAX_ERROR_PCT else None
 
 
 def _traced_phases(window: Window) -> list[str]:
     return [name for name in window.phase_ns if window.gpu_trace.get(f"wall/{name}")]
 
 
-def _stretch(window: Window, phase: str) -> float:
+def _slowdown(window: Window, phase: str) -> float:
     """How many times longer a traced call took than an untraced one."""
     calls, wall = window.gpu_trace.get(f"calls/{phase}", 0), window.gpu_trace[f"wall/{phase}"]
     other_calls, other_wall = window.phase_calls.get(phase, 0) - calls, window.phase_ns[phase] - wall
     if min(calls, other_calls, other_wall) <= 0:
         return 1.0
-    return min(max((wall / calls) / (other_wall / other_calls), 1.0), _MAX_STRETCH)
+    ratio = (wall / calls) / (other_wall / other_calls)
+    return min(max(ratio, 1.0), _MAX_SLOWDOWN)
 
 
 def trace_report(window: Window) -> dict[str, Any]:
     """What the traced stretches held, and what they cost."""
     trace, phases = window.gpu_trace, _traced_phases(window)
     traced = sum(trace[f"wall/{name}"] for name in phases)
-    untraced = sum(trace[f"wall/{name}"] / _stretch(window, name) for name in phases)
+    untraced = sum(trace[f"wall/{name}"] / _slowdown(window, name) for name in phases)
     return {
         "stretches": trace.get("stretches", 0),
         "discarded": trace.get("discarded", 0),

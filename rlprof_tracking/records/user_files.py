@@ -1,4 +1,4 @@
-"""Text and JSON from a file that a user or another tool saved, however packed and encoded."""
+"""Text and JSON from a file that a user or another tool saved. A long file is read a piece at a time."""
 
 from __future__ import annotations
 
@@ -6,7 +6,7 @@ import codecs
 import gzip
 import io
 import json
-import math
+import locale
 import os
 import re
 import zlib
@@ -15,17 +15,11 @@ from itertools import chain
 from pathlib import Path
 from typing import Any
 
-import charset_normalizer
-
 MIB = 2**20
 #: The most that is read from a file, or from gzip's output.
 MAX_BYTES = 512 * MIB
 _BLOCK_BYTES = MIB // 4
 
-# A table has too few words to tell all code pages apart, so these are the only candidates.
-_CODE_PAGES = {"cp1252": "Windows-1252", "cp1251": "Windows-1251"}
-# UTF-16 counts only with its mark: without, ASCII that holds colour codes would pass for it.
-_ENCODINGS = ["utf_8", "utf_16", "utf_32", *_CODE_PAGES]
 _NOT_TEXT = (
     (b"PK\x03\x04", "a zip archive or a workbook; unpack it, or save the sheet as CSV"),
     (b"\xd0\xcf\x11\xe0", "a workbook; save the sheet as CSV"),
@@ -46,7 +40,8 @@ def whole_text(chunks: Iterable[str]) -> str:
     if not text or text.isspace():
         raise ValueError("the file is empty")
     if "\0" in text:
-        raise nul_error(text.count("\n", 0, text.index("\0")) + 1)
+        lines_before = text.count("\n", 0, text.index("\0"))
+        raise nul_error(lines_before + 1)
     return text
 
 
@@ -58,12 +53,13 @@ def nul_error(line: int) -> ValueError:
 def read_chunks(path: Path, notes: list[str]) -> Iterator[str]:
     """The text a piece at a time, with plain newlines and no byte-order mark."""
     newlines = io.IncrementalNewlineDecoder(None, translate=True)
-    fenced = False
+    is_fenced = False
     for count, decoded in enumerate(_decode(_read_blocks(path), notes)):
         # Joined files have marks in the middle, and DOS tools leave a Ctrl-Z.
         text = newlines.decode(decoded).replace("\ufeff", "").replace("\x1a", "")
-        fenced |= count == 0 and text.startswith("```")  # pasted from a chat; the lines keep their numbers
-        yield re.sub(r"(?m)^```.*", "", text) if fenced else text
+        if count == 0:
+            is_fenced = text.startswith("```")  # pasted from a chat
+        yield re.sub(r"(?m)^```.*", "", text) if is_fenced else text  # the lines keep their numbers
     yield newlines.decode("", final=True)
 
 
@@ -75,7 +71,7 @@ def _read_blocks(path: Path) -> Iterator[bytes]:
         stream = gzip.GzipFile(fileobj=file) if file.peek(2).startswith(b"\x1f\x8b") else file
         size = 0
         try:
-            while block := stream.read(_BLOCK_BYTES):
+            while block := _read_whole_characters(stream):
                 if not size:
                     _check_is_text(block)
                 size += len(block)
@@ -83,6 +79,14 @@ def _read_blocks(path: Path) -> Iterator[bytes]:
                 yield block
         except (EOFError, zlib.error, gzip.BadGzipFile) as error:
             raise ValueError(f"the gzip data is damaged or cut off ({error})") from None
+
+
+def _read_whole_characters(stream: io.BufferedIOBase) -> bytes:
+    """About a block. In every form of Unicode, a character ends with any four aligned bytes that are below 128."""
+    block = bytearray(stream.read(_BLOCK_BYTES))
+    while not block[-4:].isascii() and len(block) < 2 * _BLOCK_BYTES and (more := stream.read(4)):
+        block += more
+    return bytes(block)
 
 
 def _check_size(size: int) -> None:
@@ -106,19 +110,14 @@ def _decode(blocks: Iterator[bytes], notes: list[str]) -> Iterator[str]:
 
 
 def _encoding(block: bytes, notes: list[str]) -> str:
-    if len(block) == _BLOCK_BYTES:  # it may end within a character
-        block = block[: next((end for end in range(len(block), 0, -4) if block[end - 4 : end].isascii()), None)]
-    # The library ranks by likeness to prose, which figures, emoji and colour codes lack. So no
-    # valid reading is ruled out, and one as Unicode goes before a code page, which fits any bytes.
-    matches = charset_normalizer.from_bytes(
-        block, cp_isolation=_ENCODINGS, threshold=math.inf, preemptive_behaviour=False
-    )
-    match = min(matches, key=lambda each: each.encoding in _CODE_PAGES, default=None)
-    if match is None:
-        raise ValueError("the file is not text, or its encoding is damaged; save it as UTF-8")
-    if page := _CODE_PAGES.get(match.encoding):
-        notes.append(f"the file was read as {page}; if names look wrong, save it as UTF-8")
-    return match.encoding
+    """That of the byte-order mark, or else the first that fits. A table has too few words for any better guess."""
+    from bs4 import UnicodeDammit
+
+    in_order = ["utf-8", locale.getpreferredencoding(), "windows-1252", "latin-1"]
+    encoding = str(UnicodeDammit(block, user_encodings=in_order).original_encoding)
+    if not encoding.startswith("utf"):
+        notes.append(f"the file was read as {encoding.title()}; if names look wrong, save it as UTF-8")
+    return encoding
 
 
 class ContentError(ValueError):
@@ -129,8 +128,8 @@ def parse_json(text: str, **hooks: Any) -> Any:
     try:
         return json.loads(text, strict=False, **hooks)  # Kineto leaves control characters in names
     except json.JSONDecodeError as error:
-        cut = error.pos >= len(text.rstrip()) or error.msg.startswith("Unterminated")
-        why = "the JSON is cut off" if cut else f"not valid JSON ({error.msg})"
+        is_cut = error.pos >= len(text.rstrip()) or error.msg.startswith("Unterminated")
+        why = "the JSON is cut off" if is_cut else f"not valid JSON ({error.msg})"
         raise ValueError(f"line {error.lineno}, column {error.colno}: {why}") from None
     except RecursionError:
         raise ValueError("the JSON is nested too deeply") from None

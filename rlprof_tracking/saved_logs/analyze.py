@@ -1,4 +1,4 @@
-"""The figures of a saved file or of a tracker's run."""
+"""The figures of a saved file or of a tracker's run: reads it, and hands it to the module for its kind."""
 
 from __future__ import annotations
 
@@ -14,12 +14,12 @@ from typing import Any
 from rlprof_tracking.analysis.arrays import profile_env_wrappers, track_gpu_utilization
 from rlprof_tracking.records.user_files import MIB, parse_json
 from rlprof_tracking.saved_logs.clocks import align
+from rlprof_tracking.saved_logs.columns import Sheet
 from rlprof_tracking.saved_logs.contents import Content, read_content
 from rlprof_tracking.saved_logs.figures import with_gpu_hours
 from rlprof_tracking.saved_logs.formats.mlflow_run import read_mlflow_run
 from rlprof_tracking.saved_logs.reading_figures import reading_figures, reading_phase_figures
 from rlprof_tracking.saved_logs.readings import GpuLog, read_gpu_log
-from rlprof_tracking.saved_logs.table import Sheet
 from rlprof_tracking.saved_logs.timings import PhaseIntervals, interval_figures, read_intervals, run_of, wrapper_figures
 from rlprof_tracking.saved_logs.trace import trace_figures
 
@@ -62,8 +62,10 @@ def analyze(path: Path, hints: Hints, notes: list[str]) -> dict[str, Any]:
         content = read_content(path, hints.columns, hints.period_s is not None, notes)
         kind = _kind(content)
         hints.check_apply_to(kind)
+        if isinstance(content, str) and kind == "trace":
+            return {"gpus": trace_figures(content, hints.picks, notes)}
         if isinstance(content, str):
-            return {"gpus": trace_figures(content, hints.picks, notes)} if kind == "trace" else _call(content)
+            return _call_with_arguments(content)
         if isinstance(content, Sheet):
             return wrapper_figures(content, notes) if kind == "wrappers" else _of_intervals(path, content, notes)
         log = read_gpu_log(content, hints.period_s, hints.gpu_count, notes)
@@ -78,7 +80,8 @@ def analyze_mlflow_run(run_id: str, tracking_uri: str | None, hints: Hints, note
         hints.check_apply_to("readings")
         if hints.columns is not None:
             raise ValueError("--columns is for tables, and this is a run")
-        log = read_gpu_log([read_mlflow_run(run_id, tracking_uri)], hints.period_s, hints.gpu_count, notes)
+        rows = read_mlflow_run(run_id, tracking_uri)
+        log = read_gpu_log([rows], hints.period_s, hints.gpu_count, notes)
     gpus = _of_log(source, log, hints, notes)
     if unused := [gpu for gpu, figures in gpus.items() if figures["avg_gpu_util_pct"] == 0]:
         why = "MLflow logs every GPU of the machine, even one that the run did not hold"
@@ -97,15 +100,16 @@ def _about(source: Path | str) -> Iterator[None]:
 
 
 def _kind(content: Content) -> str:
-    if not isinstance(content, str):
-        return content.kind if isinstance(content, Sheet) else "readings"
-    return "trace" if _TRACE.search(content) else "arguments"
+    if isinstance(content, str):
+        return "trace" if _TRACE.search(content) else "arguments"
+    return content.kind if isinstance(content, Sheet) else "readings"
 
 
 def _of_intervals(path: Path, table: Sheet, notes: list[str]) -> dict[str, Any]:
     gpu_notes: defaultdict[str, list[str]] = defaultdict(list)
     gpus = {gpu: interval_figures(own, gpu_notes[gpu]) for gpu, own in read_intervals(table, notes).items()}
-    if (run := run_of(path)) and not run.on_gpu:
+    run = run_of(path)
+    if run and not run.on_gpu:
         notes.append("this run trained on the CPU, so what is shown as GPU 0 is the CPU's utilisation")
     notes += _by_gpu(gpu_notes)
     return {"gpus": gpus}
@@ -131,7 +135,7 @@ def _by_gpu(gpu_notes: dict[str, list[str]]) -> list[str]:
 def _read_phases(path: Path, notes: list[str]) -> dict[str, PhaseIntervals]:
     own_notes: list[str] = []
     with _about(path):
-        table = read_content(path, None, False, own_notes)
+        table = read_content(path, names=None, has_period=False, notes=own_notes)
         if not isinstance(table, Sheet) or table.kind != "intervals":
             raise ValueError("--phases needs a table with the columns start_ms, end_ms and phase")
         phases = read_intervals(table, own_notes)
@@ -139,7 +143,7 @@ def _read_phases(path: Path, notes: list[str]) -> dict[str, PhaseIntervals]:
     return phases
 
 
-def _call(text: str) -> dict[str, Any]:
+def _call_with_arguments(text: str) -> dict[str, Any]:
     """Calls the array function whose arguments this JSON holds. The function checks their values."""
     if len(text) > MAX_CHARACTERS:
         raise ValueError(f"the JSON is over the limit of {MAX_CHARACTERS // MIB} MiB for anything but a trace")

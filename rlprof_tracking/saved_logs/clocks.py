@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from rlprof_tracking.analysis.arrays import Floats
 from rlprof_tracking.records.meta import RunMeta
+from rlprof_tracking.saved_logs.dates import UNIX_FROM_MS
 from rlprof_tracking.saved_logs.readings import GpuLog
-from rlprof_tracking.saved_logs.timestamps import UNIX_FROM_MS
 from rlprof_tracking.saved_logs.timings import PhaseIntervals
 
 #: One GPU's reading times and phases, in milliseconds since the log's first reading.
@@ -26,7 +26,8 @@ def align(
         why = "the time goes backwards, so phases cannot be matched; split the log"
         raise ValueError(f"line {log.backward_line}: {why}")
     first_start = min(float(intervals.start_ms[0]) for intervals in phases.values())
-    origin_ms = run.started_unix_ms if run and log.unix and first_start <= UNIX_FROM_MS else 0
+    phases_are_unix = first_start > UNIX_FROM_MS
+    origin_ms = run.started_unix_ms if run and log.unix and not phases_are_unix else 0
     by_date = origin_ms + first_start > UNIX_FROM_MS and offset_s is None
     if by_date and not log.unix:
         raise ValueError(
@@ -36,7 +37,8 @@ def align(
     if by_date:
         shift = origin_ms - first_ms
     else:
-        shift = (offset_s or 0) * 1e3 - (first_start if first_start > UNIX_FROM_MS else 0)
+        zero_ms = first_start if phases_are_unix else 0
+        shift = (offset_s or 0) * 1e3 - zero_ms
         if offset_s is None:
             notes.append("the phases' time 0 was taken as the log's first reading; --phases-offset-s moves it")
 
@@ -59,5 +61,6 @@ def align(
 
 
 def _overlap(time_ms: Floats, intervals: PhaseIntervals) -> bool:
-    span = time_ms[0], time_ms[-1]
-    return bool((intervals.end_ms.clip(*span) > intervals.start_ms.clip(*span)).any())
+    starts = intervals.start_ms.clip(time_ms[0], time_ms[-1])
+    ends = intervals.end_ms.clip(time_ms[0], time_ms[-1])
+    return bool((ends > starts).any())

@@ -1,12 +1,18 @@
-"""What a table's column names mean."""
+"""A table's columns: what their names mean, and their cells.
+
+A column's *role* is what it holds, such as "util" or "time". The roles that a table has decide its kind.
+"""
 
 from __future__ import annotations
 
 import re
 import unicodedata
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import lru_cache
+
+import numpy as np
+from numpy.typing import NDArray
 
 #: Milliseconds in each unit that the name of a time column may end with.
 MS_PER_UNIT = {"ms": 1.0, "us": 1e-3, "μs": 1e-3, "ns": 1e-6, "s": 1e3, "sec": 1e3, "seconds": 1e3}
@@ -30,9 +36,9 @@ _PATTERNS = {
     "cumulative": r"cumulative(step)?(times?)?",
 }
 _TIMED = ("time", "start", "end", "cumulative")
-_ROLES = re.compile(
-    "(?:{})(?P<unit>{})?".format("|".join(f"(?P<{r}>{p})" for r, p in _PATTERNS.items()), "|".join(MS_PER_UNIT))
-)
+_UNIQUE = ("util", "start", "end", "phase", "wrapper", "cumulative")
+_ANY_ROLE = "|".join(f"(?P<{role}>{pattern})" for role, pattern in _PATTERNS.items())
+_ROLE_AND_UNIT = re.compile(f"(?:{_ANY_ROLE})(?P<unit>{'|'.join(MS_PER_UNIT)})?")
 _LONGEST_NAME = 60
 
 
@@ -52,7 +58,37 @@ class Header:
 
     @property
     def number_position(self) -> int:
+        """Of a column that holds a number in every row."""
         return self.columns[KINDS[self.kind][-1]].position
+
+    def role_at(self, position: int) -> str | None:
+        return next((role for role, column in self.columns.items() if column.position == position), None)
+
+
+@dataclass
+class Sheet:
+    """Some rows of a table: the columns that have a role, as text."""
+
+    kind: str
+    separator: str
+    columns: dict[str, SheetColumn]  #: by role
+    cells: dict[str, list[str]] = field(init=False)  #: by role
+    lines: list[int] = field(default_factory=list)  #: each row's line number
+    rounds: dict[int, str] = field(default_factory=dict)  #: the rows after a header or a date line, with that date
+
+    def __post_init__(self) -> None:
+        self.cells = {role: [] for role in self.columns}
+
+    def place(self, role: str, row: int) -> str:
+        return f"line {self.lines[row]}: {self.columns[role].title} = {self.cells[role][row]!r:.50}"
+
+    def error(self, role: str, row: int, why: str) -> ValueError:
+        return ValueError(f"{self.place(role, row)} {why}")
+
+    def refuse(self, role: str, wrong: NDArray[np.bool_], why: str) -> None:
+        """Raises for the first row that is `wrong`."""
+        if wrong.any():
+            raise self.error(role, int(wrong.argmax()), why)
 
 
 def parse_header(titles: Sequence[str]) -> Header | None:
@@ -60,25 +96,29 @@ def parse_header(titles: Sequence[str]) -> Header | None:
     columns: dict[str, SheetColumn] = {}
     doubled = []
     for position, title in enumerate(titles):
-        role, unit = _role(title) if len(title) <= _LONGEST_NAME else ("", "")
+        role, unit = _role_and_unit(title)
         if not role:
             continue
         # Boards with two GPUs share a serial number, and many have none, so any other identifier is better.
         if role not in columns or (role == "id" and "serial" in columns[role].title.lower()):
             columns[role] = SheetColumn(position, title, unit)
-        elif role in ("util", "start", "end", "phase", "wrapper", "cumulative"):
+        elif role in _UNIQUE:
             doubled.append(title)
     kind = next((kind for kind, roles in KINDS.items() if all(role in columns for role in roles)), None)
     return Header(kind, len(titles), columns, tuple(doubled)) if kind else None
 
 
 def roles_of(titles: Sequence[str]) -> set[str]:
-    return {_role(title)[0] for title in titles if len(title) <= _LONGEST_NAME} - {""}
+    return {role for role, _ in map(_role_and_unit, titles) if role}
 
 
-@lru_cache(maxsize=1024)
-def _role(title: str) -> tuple[str, str]:
-    match = _ROLES.fullmatch(re.sub(r"[\W_]", "", unicodedata.normalize("NFKC", title).lower()))
+@lru_cache(maxsize=256)
+def _role_and_unit(title: str) -> tuple[str, str]:
+    """Both are empty for a title that means nothing to us."""
+    if len(title) > _LONGEST_NAME:
+        return "", ""
+    name = re.sub(r"[\W_]", "", unicodedata.normalize("NFKC", title).lower())
+    match = _ROLE_AND_UNIT.fullmatch(name)
     if not match:
         return "", ""
     role = next(role for role in _PATTERNS if match[role])

@@ -9,7 +9,8 @@ from itertools import chain, islice
 from pathlib import Path
 
 from rlprof_tracking.records.user_files import read_chunks, whole_text
-from rlprof_tracking.saved_logs.date_lines import RECENT_LINES
+from rlprof_tracking.saved_logs.columns import Sheet
+from rlprof_tracking.saved_logs.dates import RECENT_LINES
 from rlprof_tracking.saved_logs.formats.dcgmi import Dcgmi
 from rlprof_tracking.saved_logs.formats.gpustat import Gpustat, GpustatJson, is_gpustat_json
 from rlprof_tracking.saved_logs.formats.query_table import read_query_table
@@ -26,7 +27,7 @@ from rlprof_tracking.saved_logs.layout import (
 )
 from rlprof_tracking.saved_logs.lines import FileLine, plain, read_lines
 from rlprof_tracking.saved_logs.log_rows import LogRows
-from rlprof_tracking.saved_logs.table import Sheet, TableReader
+from rlprof_tracking.saved_logs.table import TableReader
 
 #: JSON text; a table of intervals or wrapper times; or a log's readings, for each format in it.
 Content = str | Sheet | list[LogRows]
@@ -40,9 +41,12 @@ _NAMES_UNUSED = "--columns was not used, since the file says what its columns ar
 
 def read_content(path: Path, names: Sequence[str] | None, has_period: bool, notes: list[str]) -> Content:
     """`names` stands in for a table's header."""
-    chunks, start = read_chunks(path, notes), ""
-    while not start.strip() and (chunk := next(chunks, None)) is not None:
+    chunks = read_chunks(path, notes)
+    start = ""
+    for chunk in chunks:
         start += chunk
+        if start.strip():
+            break
     chunks = chain([start], chunks)
     is_json = _JSON.match(start) or (path.suffix.lower() == ".json" and start.rstrip().endswith("}"))
     if is_json and not is_gpustat_json(start):
@@ -75,7 +79,8 @@ def read_content(path: Path, names: Sequence[str] | None, has_period: bool, note
     if names is not None and not screens.used_names:
         notes.append(_NAMES_UNUSED)
     elif separator == "," and len(rows) > 1:
-        notes.append(f"line {rows[0][0]}: rows with no header were left out; --columns names their columns")
+        first_line, _ = rows[0]
+        notes.append(f"line {first_line}: rows with no header were left out; --columns names their columns")
     return screens.finish(notes)
 
 
@@ -118,7 +123,8 @@ class _Screens:
         """Gives the lines that none of them takes."""
         for line in lines:
             text = plain(line.text)
-            if (self.met_one or _SCREEN_SIGNS.search(text)) and any(screen.take(line, text) for screen in self._all):
+            is_worth_asking = self.met_one or _SCREEN_SIGNS.search(text)
+            if is_worth_asking and any(screen.take(line, text) for screen in self._all):
                 self.met_one = True
             else:
                 self._recent.append(text)

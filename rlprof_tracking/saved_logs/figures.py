@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 from rlprof_tracking.analysis.phases import percent, phase_statistics
@@ -10,28 +10,30 @@ from rlprof_tracking.analysis.phases import percent, phase_statistics
 
 def overall_figures(total_ms: float | None, avg_util_pct: float | None) -> dict[str, Any]:
     """The figures that need no phases. An unknown time is left out, and an unknown utilisation is None."""
-    return {
-        **({} if total_ms is None else {"total_time_ms": total_ms}),
-        "avg_gpu_util_pct": avg_util_pct,
-        "gpu_idle_fraction_pct": None if avg_util_pct is None else 100 - avg_util_pct,
-    }
+    figures: dict[str, Any] = {} if total_ms is None else {"total_time_ms": total_ms}
+    figures["avg_gpu_util_pct"] = avg_util_pct
+    figures["gpu_idle_fraction_pct"] = None if avg_util_pct is None else 100 - avg_util_pct
+    return figures
 
 
 def with_gpu_hours(gpus: Mapping[str, Mapping[str, Any]]) -> dict[str, Any]:
     """The result for a tracker's run: its GPUs, each with its hours, and the same figures for all together."""
-    measured = {
-        gpu: (own["total_time_ms"], own["gpu_idle_fraction_pct"])
-        for gpu, own in gpus.items()
-        if own["total_time_ms"] and own["gpu_idle_fraction_pct"] is not None
+    each_gpu = {gpu: {**figures, **_hours([figures])} for gpu, figures in gpus.items()}
+    return {"gpus": each_gpu, **_hours(gpus.values())}
+
+
+def _hours(gpus: Iterable[Mapping[str, Any]]) -> dict[str, float]:
+    """Empty if none of the GPUs was measured."""
+    measured = [gpu for gpu in gpus if gpu["total_time_ms"] and gpu["gpu_idle_fraction_pct"] is not None]
+    if not measured:
+        return {}
+    held = sum(gpu["total_time_ms"] for gpu in measured) / 3.6e6
+    idle = sum(gpu["total_time_ms"] * gpu["gpu_idle_fraction_pct"] / 100 for gpu in measured) / 3.6e6
+    return {
+        "gpu_idle_fraction_pct": round(percent(idle, held), 2),
+        "gpu_hours": round(held, 6),
+        "idle_gpu_hours": round(idle, 6),
     }
-
-    def hours(*spans: tuple[float, float]) -> dict[str, float]:
-        held, idle = sum(ms for ms, _ in spans) / 3.6e6, sum(ms * idle_pct / 100 for ms, idle_pct in spans) / 3.6e6
-        idle_pct = round(percent(idle, held), 2)
-        return {"gpu_idle_fraction_pct": idle_pct, "gpu_hours": round(held, 6), "idle_gpu_hours": round(idle, 6)}
-
-    each = {gpu: {**own, **(hours(measured[gpu]) if gpu in measured else {})} for gpu, own in gpus.items()}
-    return {"gpus": each, **(hours(*measured.values()) if measured else {})}
 
 
 def phase_figures(

@@ -1,10 +1,10 @@
-"""Which GPU each row of a table is about."""
+"""Which GPU each row of a table is about, by its index or by an identifier such as a UUID."""
 
 from __future__ import annotations
 
 import re
 
-from rlprof_tracking.saved_logs.table import Sheet
+from rlprof_tracking.saved_logs.columns import Sheet
 
 MAX_GPUS = 256
 

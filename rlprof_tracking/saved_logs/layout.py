@@ -1,15 +1,15 @@
-"""What a table's first lines show: its separator and its header."""
+"""Finds a table's separator and header: in its first lines, in `--columns`, or from what its cells look like."""
 
 from __future__ import annotations
 
 import csv
 import re
-from collections import Counter
+import statistics
 from collections.abc import Sequence
 from typing import NamedTuple
 
 from rlprof_tracking.saved_logs.columns import Header, parse_header, roles_of
-from rlprof_tracking.saved_logs.date_lines import is_date_line
+from rlprof_tracking.saved_logs.dates import is_date_line, is_time_of_day
 from rlprof_tracking.saved_logs.lines import FileLine
 
 #: dmon repeats its header only every few dozen rows, so in an excerpt it can come late.
@@ -18,7 +18,6 @@ SEPARATORS = (";", "\t", "|", ",", " ")  #: " " stands for any white space
 NUMBER = re.compile(r"[-+−]?\.?\d[\d.,]{0,30}\s?[%\uff05a-zA-Z]{0,3}")
 
 _HEADER_HINT = re.compile(r"util|sm|gract|gputl|engine|start|cumulative|[^\x00-\x7f]", re.IGNORECASE)
-_DATE = re.compile(r"\d{4}[-/]\d\d[-/]\d\d[ T]\d\d:")
 _PERCENT = re.compile(r"[\d.,]+\s?%")
 # What `nvidia-smi --query-gpu` writes in a cell. A line that holds anything else is some other text.
 _QUERY_CELL = re.compile(
@@ -64,20 +63,21 @@ def _titles(text: str, separator: str) -> list[str]:
 
 def find_layout(head: Sequence[FileLine]) -> TableLayout | None:
     """By the file's own header."""
-    found = [
-        TableLayout(separator, header, line.number)
-        for line in head
-        for separator in SEPARATORS
-        # A title can hold a column's name as one of its words; a real header split at spaces holds several.
-        if (header := header_in(line.text, separator)) and (separator != " " or len(header.columns) > 1)
-    ]
+    found = []
+    for line in head:
+        for separator in SEPARATORS:
+            header = header_in(line.text, separator)
+            # A title can hold a column's name as one of its words; a real header split at spaces holds several.
+            if header and (separator != " " or len(header.columns) > 1):
+                found.append(TableLayout(separator, header, line.number))
     if not found:
         return None
-    _, header, number = max(found, key=lambda each: (each.separator != " ", len(each[1].columns), each[1].width))
-    if header.width == 1:  # there is nothing to separate, and a comma is a decimal mark
-        spaced = (each for each in found if each.separator == " " and each.header_line != number)
-        return next(spaced, TableLayout("\t", header, number))
-    return next(each for each in found if each.header is header)
+    best = max(found, key=lambda layout: (layout.separator != " ", len(layout.header.columns), layout.header.width))
+    if best.header.width > 1:
+        return best
+    spaced = [layout for layout in found if layout.separator == " " and layout.header_line != best.header_line]
+    # With one column there is nothing to separate, and a comma is a decimal mark.
+    return spaced[0] if spaced else best._replace(separator="\t")
 
 
 def data_rows(head: Sequence[FileLine]) -> tuple[str, list[tuple[int, list[str]]]]:
@@ -87,7 +87,7 @@ def data_rows(head: Sequence[FileLine]) -> tuple[str, list[tuple[int, list[str]]
         rows = [(line.number, split(line.text, separator)) for line in lines]
         rows = [(number, cells) for number, cells in rows if any(map(NUMBER.fullmatch, cells))]
         if rows:
-            width = Counter(len(cells) for _, cells in rows).most_common(1)[0][0]
+            width = statistics.mode(len(cells) for _, cells in rows)
             if width > 1 or separator == " ":
                 return separator, [(number, cells) for number, cells in rows if len(cells) == width]
     return ",", []
@@ -98,8 +98,10 @@ def given_layout(head: Sequence[FileLine], names: Sequence[str]) -> TableLayout:
     if not header:
         raise ValueError(f"--columns must name {_NEEDED}")
     separator, rows = data_rows(head)
-    if rows and len(trimmed(rows[0][1], len(names))) != len(names):
-        raise NoTableError(f"line {rows[0][0]} has {len(rows[0][1])} columns, but --columns names {len(names)}")
+    if rows:
+        number, cells = rows[0]
+        if len(trimmed(cells, len(names))) != len(names):
+            raise NoTableError(f"line {number} has {len(cells)} columns, but --columns names {len(names)}")
     return TableLayout(separator, header, 0)
 
 
@@ -111,13 +113,15 @@ def guess_layout(head: Sequence[FileLine], notes: list[str]) -> TableLayout:
     if rows and (line := _other_header(head, separator, *rows[0])):
         raise NoTableError(f"line {line.number}: the header needs {_NEEDED}; --columns can give it those names")
     rows = [(number, cells) for number, cells in rows if all(map(_QUERY_CELL.fullmatch, cells))]
-    if not rows or len(rows) < sum(not is_date_line(line.text) for line in head) / 2:
+    lines_without_date = sum(not is_date_line(line.text) for line in head)
+    if not rows or len(rows) < lines_without_date / 2:
         raise NoTableError(
             f"line {head[0].number}: {head[0].text.strip()[:50]!r} does not begin a log of nvidia-smi, gpustat or "
             "dcgmi, a W&B export, a torch.profiler trace, a table of intervals or wrapper times, or JSON arguments; "
             "for a table with no header, give --columns"
         )
-    names = [_guess_name(column) for column in zip(*(cells for _, cells in rows), strict=True)]
+    columns = zip(*(cells for _, cells in rows), strict=True)
+    names = [_guess_name(column) for column in columns]
     candidates = [at for at, name in enumerate(names) if name == "%"]
     if not candidates and set(names) <= {"timestamp", "index", "uuid", "number"}:
         candidates = [at for at, name in enumerate(names) if name == "number"]
@@ -137,13 +141,14 @@ def _other_header(head: Sequence[FileLine], separator: str, first_row: int, cell
     above = [line for line in head if line.number < first_row and not is_date_line(line.text)][-1:]
     for line in head[:20]:
         titles = _titles(line.text.replace(" [", "["), separator)
-        if len(titles) == len(cells) and not any(map(NUMBER.fullmatch, titles)) and (roles_of(titles) or line in above):
+        could_be_header = len(titles) == len(cells) and not any(map(NUMBER.fullmatch, titles))
+        if could_be_header and (roles_of(titles) or line in above):
             return line
     return None
 
 
 def _guess_name(cells: Sequence[str]) -> str:
-    if _DATE.match(cells[0]):
+    if cells[0].count(":") >= 2 and is_date_line(cells[0]) and not is_time_of_day(cells[0]):
         return "timestamp"
     if cells[0].startswith("GPU-"):
         return "uuid"

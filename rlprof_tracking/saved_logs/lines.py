@@ -31,6 +31,23 @@ class FileLine(NamedTuple):
     after_gap: bool = False  #: whether it follows NULs, and so may have lost its beginning
 
 
+class LeftOut:
+    """Counts lines of one kind that were left out, for a single note."""
+
+    def __init__(self) -> None:
+        self.first = ""
+        self.count = 0
+
+    def add(self, what: str) -> None:
+        self.first = self.first or what
+        self.count += 1
+
+    def notes(self) -> list[str]:
+        if self.count > 1:
+            return [f"{self.first}; lines like it were left out ({self.count:,} in all)"]
+        return [f"{self.first} and was left out"] if self.count else []
+
+
 def read_lines(chunks: Iterable[str]) -> Iterator[FileLine]:
     """The lines that are neither blank nor an echoed command."""
     for line in _split(chunks):
@@ -52,7 +69,10 @@ def plain(text: str) -> str:
 def _split(chunks: Iterable[str]) -> Iterator[FileLine]:
     number, rest = 1, ""
     for chunk in chunks:
-        *texts, rest = (_NULS.sub("\0\0", rest + chunk) if "\0" in chunk else rest + chunk).split("\n")
+        joined = rest + chunk
+        if "\0" in chunk:
+            joined = _NULS.sub("\0\0", joined)
+        *texts, rest = joined.split("\n")
         for text in texts:
             if "\0" in text or len(text) > MAX_LINE_LENGTH:
                 yield from _pieces(number, text, "\n")
@@ -69,8 +89,9 @@ def _pieces(number: int, text: str, end: str) -> Iterator[FileLine]:
     if _WIDE_CHARACTERS.search(text):
         raise nul_error(number)
     pieces = re.split("\0+", _PADDING.sub("", text))
-    for at, piece in enumerate(pieces, 1):
-        yield FileLine(number, piece, end if at == len(pieces) else "\0", at > 1)
+    for count, piece in enumerate(pieces, 1):
+        is_last = count == len(pieces)
+        yield FileLine(number, piece, end if is_last else "\0", after_gap=count > 1)
 
 
 def _check_length(number: int, text: str) -> None:

@@ -6,8 +6,8 @@ from array import array
 from collections.abc import Sequence
 
 from rlprof_tracking.analysis.arrays import Floats
+from rlprof_tracking.saved_logs.dates import DateColumn, Timestamps
 from rlprof_tracking.saved_logs.gpu_rows import MAX_GPUS
-from rlprof_tracking.saved_logs.timestamps import DateColumn, Timestamps
 
 
 class LogRows:
@@ -15,21 +15,25 @@ class LogRows:
 
     def __init__(self, what: str) -> None:
         self.what = what  #: the format, for messages
-        self.lines, self.util_pct = array("I"), array("d")  #: NaN where the tool gave none
+        self.lines = array("I")
+        self.util_pct = array("d")  #: NaN where the tool gave none
         self.gpus: dict[str, int] = {}
         self.gpu_codes = array("B")  #: values of `gpus`
         self.stamps: Timestamps | None = None  #: of each row, if the format has them
         self.models: Sequence[str] = ()  #: of the first rows
         self.round_starts = array("I")  #: the rows that follow a header or a date line
-        self.dated_rows, self.dates = array("I"), DateColumn()  #: those that follow a date line, and its date
+        self.dated_rows = array("I")  #: those that follow a date line
+        self.dates = DateColumn()  #: of those lines
 
     def __len__(self) -> int:
         return len(self.lines)
 
     def begin_round(self, date: str = "", rows_ahead: int = 0) -> None:
-        self.round_starts.append(len(self) + rows_ahead)
+        """A round is one reading of each GPU. It begins with the next row, or with so many rows after that."""
+        row = len(self) + rows_ahead
+        self.round_starts.append(row)
         if date:
-            self.dated_rows.append(len(self) + rows_ahead)
+            self.dated_rows.append(row)
             self.dates.add(date)
 
     def add(self, line: int, gpu: str, util_pct: float) -> None:

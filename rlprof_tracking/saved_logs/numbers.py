@@ -9,8 +9,7 @@ import unicodedata
 import numpy as np
 
 from rlprof_tracking.analysis.arrays import Floats
-from rlprof_tracking.saved_logs.columns import MS_PER_UNIT
-from rlprof_tracking.saved_logs.table import Sheet
+from rlprof_tracking.saved_logs.columns import MS_PER_UNIT, Sheet
 
 _LARGEST = 1e19
 # nvidia-smi puts each of its excuses in brackets: [N/A], [Not Supported], [GPU is lost], ...
@@ -26,10 +25,10 @@ def numbers(table: Sheet, role: str, unit: str) -> Floats:
     cells = table.cells[role]
     try:
         values = np.array(cells, np.float64)
-        plain = table.separator != ";" and not any("_" in cell for cell in cells)
+        is_plain = table.separator != ";" and not any("_" in cell for cell in cells)
     except ValueError:
-        plain = False
-    if not plain:
+        is_plain = False
+    if not is_plain:
         values = _parse_each(table, role, unit)
     table.refuse(role, np.abs(values) > _LARGEST, "is too large")
     return values
@@ -56,7 +55,9 @@ def utilization_pct(table: Sheet) -> Floats:
 def _parse_each(table: Sheet, role: str, unit: str) -> Floats:
     cells = table.cells[role]
     texts = {cell: _bare(cell, unit) for cell in dict.fromkeys(cells)}
-    mark = _decimal_mark(table, list(texts.values())) if any(map(_EITHER_WAY.fullmatch, texts.values())) else "."
+    mark = "."
+    if any(map(_EITHER_WAY.fullmatch, texts.values())):
+        mark = _decimal_mark(table, list(texts.values()))
     values = {}
     for cell, text in texts.items():
         if not mark and _EITHER_WAY.fullmatch(text):
@@ -80,8 +81,10 @@ def _value(text: str, mark: str) -> float:
     if "_" in text:  # Python reads 1_0 as 10
         raise ValueError(text)
     grouped = _GROUPED.fullmatch(text)
-    if grouped and not (grouped[1] == mark and _EITHER_WAY.fullmatch(text)):
-        text = text.replace(grouped[1], "")
+    if grouped:
+        has_three_decimals = grouped[1] == mark and _EITHER_WAY.fullmatch(text)
+        if not has_three_decimals:
+            text = text.replace(grouped[1], "")
     return float(text.replace(",", "."))
 
 
@@ -90,10 +93,8 @@ def _decimal_mark(table: Sheet, texts: list[str]) -> str:
     shown = set()
     for role in _NUMBER_ROLES:
         for cell in set(table.cells.get(role, ())):
-            text = _bare(cell, "%" if role == "util" else table.columns[role].unit)
-            if not _EITHER_WAY.fullmatch(text) and ":" not in text:
-                grouped = _GROUPED.fullmatch(text)
-                shown |= {".", ","} - {grouped[1]} if grouped else {".", ","} & set(text)
+            unit = "%" if role == "util" else table.columns[role].unit
+            shown |= _decimal_marks_in(_bare(cell, unit))
     if shown:
         return shown.pop() if len(shown) == 1 else ""
     usual = "," if table.separator == ";" else "."
@@ -101,4 +102,13 @@ def _decimal_mark(table: Sheet, texts: list[str]) -> str:
     if not any(other in text for text in texts):
         return usual
     # A mark that every value has, the small ones too, is a fixed number of decimals.
-    return other if other != table.separator and all(other in text for text in texts if text) else ""
+    is_in_all = all(other in text for text in texts if text)
+    return other if is_in_all and other != table.separator else ""
+
+
+def _decimal_marks_in(text: str) -> set[str]:
+    """The marks that this number proves to be decimal ones."""
+    if _EITHER_WAY.fullmatch(text) or ":" in text:
+        return set()
+    grouped = _GROUPED.fullmatch(text)
+    return {".", ","} - {grouped[1]} if grouped else {".", ","} & set(text)

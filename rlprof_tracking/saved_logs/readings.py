@@ -9,8 +9,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from rlprof_tracking.analysis.arrays import Floats
+from rlprof_tracking.saved_logs.dates import Timestamps
 from rlprof_tracking.saved_logs.log_rows import LogRows
-from rlprof_tracking.saved_logs.timestamps import Timestamps
 
 _MOST_GPUS_IN_TURN = 16
 _FIX = "log the index column too, or give --gpu-count"
@@ -36,7 +36,8 @@ class GpuLog:
     @property
     def first_ms(self) -> float | None:
         """The time of the first reading."""
-        return min((float(own.time_ms.min()) for own in self.gpus.values() if own.time_ms is not None), default=None)
+        starts = [float(gpu.time_ms.min()) for gpu in self.gpus.values() if gpu.time_ms is not None]
+        return min(starts, default=None)
 
 
 def read_gpu_log(found: list[LogRows], period_s: float | None, gpu_count: int | None, notes: list[str]) -> GpuLog:
@@ -47,7 +48,8 @@ def read_gpu_log(found: list[LogRows], period_s: float | None, gpu_count: int | 
         gpus = dict(_named_gpus(other, []))
         if log.first_ms is None and gpus.keys() == log.gpus.keys():
             for gpu, rows in gpus.items():
-                log.gpus[gpu] = Readings(np.r_[log.gpus[gpu].util_pct, np.asarray(other.util_pct)[rows]], None)
+                more_pct = np.asarray(other.util_pct)[rows]
+                log.gpus[gpu] = Readings(np.r_[log.gpus[gpu].util_pct, more_pct], None)
         else:
             which = f"line {other.lines[0]}: the readings in {other.what} ({len(other):,} in all)"
             notes.append(f"{which} were left out, since more are in {main.what}; split the file to read both")
@@ -55,33 +57,47 @@ def read_gpu_log(found: list[LogRows], period_s: float | None, gpu_count: int | 
 
 
 def _of_one_format(log: LogRows, period_s: float | None, gpu_count: int | None, notes: list[str]) -> GpuLog:
-    # A single date, at the top, says nothing of the time that the log took.
-    stamps = log.stamps or (log.dates.timestamps() if len(log.dated_rows) > 1 else None)
-    newest_first = stamps is not None and stamps.ms[0] > stamps.ms[-1] and bool((stamps.ms[1:] <= stamps.ms[:-1]).all())
-    order = slice(None, None, -1 if newest_first else 1)
-    gpus, backward, stamped = {}, [], False
+    stamps = log.stamps
+    if stamps is None and len(log.dated_rows) > 1:  # a single date, at the top, says nothing of how long the log took
+        stamps = log.dates.timestamps()
+    oldest_first = slice(None, None, -1 if stamps and _is_newest_first(stamps.ms) else 1)
+    gpus = {}
+    backward_lines = []
+    used_stamps = None
     for gpu, rows in _split_gpus(log, gpu_count, notes):
-        utils, times = np.asarray(log.util_pct)[rows][order], _times_ms(log, rows, stamps)
+        utils = np.asarray(log.util_pct)[rows][oldest_first]
+        times = _times_ms(log, rows, stamps) if stamps else None
         if stamps and times is not None:
-            times, stamped = times[order], True
-            backward += np.asarray(log.lines)[rows][order][1:][times[1:] < times[:-1]][:1].tolist()
-            gpus[gpu] = Readings(utils, _spread(times, stamps.tick_ms))
-        else:
-            gpus[gpu] = Readings(utils, None if period_s is None else np.arange(len(utils)) * period_s * 1e3)
-    if stamped and period_s is not None:
+            used_stamps = stamps
+            times = times[oldest_first]
+            lines = np.asarray(log.lines)[rows][oldest_first]
+            goes_back = times[1:] < times[:-1]
+            backward_lines += lines[1:][goes_back][:1].tolist()
+            times = _spread(times, stamps.tick_ms)
+        elif period_s is not None:
+            times = np.arange(len(utils)) * period_s * 1e3
+        gpus[gpu] = Readings(utils, times)
+    if used_stamps and period_s is not None:
         notes.append("--period-s was not used, since the log has timestamps")
-    return GpuLog(gpus, stamped and stamps is not None and stamps.unix, min(backward, default=None))
+    is_unix = used_stamps is not None and used_stamps.unix
+    return GpuLog(gpus, is_unix, min(backward_lines, default=None))
 
 
-def _times_ms(log: LogRows, rows: _Rows, stamps: Timestamps | None) -> Floats | None:
+def _is_newest_first(ms: Floats) -> bool:
+    return bool(ms[0] > ms[-1] and (ms[1:] <= ms[:-1]).all())
+
+
+def _times_ms(log: LogRows, rows: _Rows, stamps: Timestamps) -> Floats | None:
     """A date line gives the time of a GPU's next reading only. Times must be known for most of its readings."""
-    if stamps is None or log.stamps:
-        return stamps.ms[rows] if stamps else None
-    dates = np.searchsorted(np.asarray(log.dated_rows), np.arange(len(log))[rows], side="right") - 1
-    dated = np.flatnonzero(np.diff(dates, prepend=-1))
-    if len(dated) <= len(dates) / 2:
+    if log.stamps:
+        return stamps.ms[rows]
+    row_numbers = np.arange(len(log))[rows]
+    date_above = np.searchsorted(np.asarray(log.dated_rows), row_numbers, side="right") - 1
+    first_below_date = np.flatnonzero(np.diff(date_above, prepend=-1))
+    if len(first_below_date) <= len(row_numbers) / 2:
         return None
-    return np.asarray(np.interp(np.arange(len(dates)), dated, stamps.ms[dates[dated]]))
+    known_ms = stamps.ms[date_above[first_below_date]]
+    return np.asarray(np.interp(np.arange(len(row_numbers)), first_below_date, known_ms))
 
 
 def _spread(times_ms: Floats, tick_ms: int) -> Floats:
@@ -90,7 +106,8 @@ def _spread(times_ms: Floats, tick_ms: int) -> Floats:
         return times_ms
     firsts = np.flatnonzero(np.r_[True, np.diff(times_ms) != 0])
     sizes = np.diff(np.r_[firsts, len(times_ms)])
-    return np.asarray(times_ms + (np.arange(len(times_ms)) - firsts.repeat(sizes)) * tick_ms / sizes.repeat(sizes))
+    place_in_tick = np.arange(len(times_ms)) - firsts.repeat(sizes)
+    return np.asarray(times_ms + place_in_tick * tick_ms / sizes.repeat(sizes))
 
 
 def _split_gpus(log: LogRows, count: int | None, notes: list[str]) -> Iterator[tuple[str, _Rows]]:
@@ -112,16 +129,23 @@ def _split_gpus(log: LogRows, count: int | None, notes: list[str]) -> Iterator[t
     if in_bursts or sizes.max() < count or not (sizes[:-1] % count).any():
         yield from ((str(gpu), slice(gpu, None, count)) for gpu in range(count))
     else:
-        turns = (np.arange(len(log)) - (sizes.cumsum() - sizes).repeat(sizes)) % count
+        round_starts = sizes.cumsum() - sizes
+        turns = (np.arange(len(log)) - round_starts.repeat(sizes)) % count
         yield from ((str(gpu), np.flatnonzero(turns == gpu)) for gpu in range(count))
 
 
 def _names(log: LogRows) -> dict[int, str]:
     """What the result calls each code's GPU, in its order. A source is named only if there are several."""
-    parts = {code: gpu.rpartition("/") for gpu, code in log.gpus.items() if gpu}
-    several = len({source for source, _, _ in parts.values()} - {""}) > 1
-    ordered = sorted(parts.items(), key=lambda item: (item[1][0] if several else "", int(item[1][2])))
-    return {code: "".join(own) if several else own[2] for code, own in ordered}
+    named = [gpu for gpu in log.gpus if gpu]
+    sources = {gpu.rpartition("/")[0] for gpu in named}
+    has_several = len(sources - {""}) > 1
+
+    def source_and_index(gpu: str) -> tuple[str, int]:
+        source, _, index = gpu.rpartition("/")
+        return source if has_several else "", int(index)
+
+    named.sort(key=source_and_index)
+    return {log.gpus[gpu]: gpu if has_several else gpu.rpartition("/")[2] for gpu in named}
 
 
 def _named_gpus(log: LogRows, notes: list[str]) -> Iterator[tuple[str, _Rows]]:
@@ -145,11 +169,12 @@ def _count_by_time(log: LogRows, stamps: Timestamps) -> int:
     if close.mean() < 0.3:
         return 1
     sizes = np.diff(np.flatnonzero(np.r_[True, ~close, True]))
-    within = float(np.median(steps[close]))
-    ambiguous = stamps.tick_ms and sleep <= stamps.tick_ms
-    if _same_size(sizes) and not ambiguous and within < (500 if len(sizes) > 2 else 50):
+    step_in_burst_ms = float(np.median(steps[close]))
+    may_be_rounding = stamps.tick_ms and sleep <= stamps.tick_ms
+    longest_step_ms = 500 if len(sizes) > 2 else 50
+    if _same_size(sizes) and not may_be_rounding and step_in_burst_ms < longest_step_ms:
         return int(sizes[0])
-    if within < 5:
+    if step_in_burst_ms < 5:
         line = log.lines[int(close.argmax()) + 1]
         raise ValueError(f"line {line} has about the same time as the row before: it may be another GPU; {_FIX}")
     return 1
@@ -164,11 +189,13 @@ def _count_by_layout(log: LogRows) -> int:
         raise ValueError(f"line {log.lines[0]}: the rows name several models of GPU in no fixed order; {_FIX}")
     sizes = np.diff(np.r_[np.asarray(log.round_starts), len(log)])
     # Two headers may be a restart, but two dates are a loop.
-    if len(sizes) < (2 if len(log.dated_rows) > 1 else 3):
+    least_rounds = 2 if len(log.dated_rows) > 1 else 3
+    if len(sizes) < least_rounds:
         return 1
     # A crash can cut a round short, anywhere in the log.
     count = int(sizes.max())
-    return count if count <= _MOST_GPUS_IN_TURN and (sizes == count).sum() >= max(2, len(sizes) * 0.6) else 1
+    most_are_whole = (sizes == count).sum() >= max(2, len(sizes) * 0.6)
+    return count if count <= _MOST_GPUS_IN_TURN and most_are_whole else 1
 
 
 def _same_size(sizes: NDArray[np.int64]) -> bool:

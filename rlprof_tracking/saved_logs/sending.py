@@ -53,8 +53,8 @@ def _update(result: Mapping[str, Any]) -> Update:
         metrics, texts = _of_gpus(result["gpus"])
         metrics |= {key: value for key, value in result.items() if key != "gpus"}
         if "gpu_hours" in result:  # the mean over GPUs gives way to that over their hours
-            idle_pct = metrics["idle_fraction_pct"] = result["gpu_idle_fraction_pct"]
-            metrics["avg_util_pct"] = metrics["avg_gpu_util_pct"] = 100 - idle_pct
+            idle_pct = result["gpu_idle_fraction_pct"]
+            metrics |= _under_both_keys(100 - idle_pct, idle_pct)
     return Update(
         index=0,
         step=0,
@@ -83,13 +83,23 @@ def _of_gpus(gpus: Mapping[str, Mapping[str, Any]]) -> tuple[dict[str, float], d
     metrics |= {key: fmean(own) for key, own in values.items()}
     with_phases = [figures for figures in gpus.values() if "bottleneck_phase" in figures]
     idlest = max(with_phases, key=lambda figures: figures["gpu_idle_fraction_pct"] or 0, default=None)
-    return metrics, {"bottleneck_phase": idlest["bottleneck_phase"]} if idlest else {}
+    texts = {"bottleneck_phase": idlest["bottleneck_phase"]} if idlest else {}
+    return metrics, texts
+
+
+def _under_both_keys(util_pct: Any, idle_pct: Any) -> dict[str, Any]:
+    """A run has a key for whatever device it trains on, and one for a GPU."""
+    return {
+        "avg_util_pct": util_pct,
+        "avg_gpu_util_pct": util_pct,
+        "idle_fraction_pct": idle_pct,
+        "gpu_idle_fraction_pct": idle_pct,
+    }
 
 
 def _flat(figures: Mapping[str, Any], segments: Mapping[str, str]) -> dict[str, float]:
     flat = {key: figures.get(key) for key in ("total_time_ms", "gpu_busy_ms")}
-    flat["avg_util_pct"] = flat["avg_gpu_util_pct"] = figures["avg_gpu_util_pct"]
-    flat["idle_fraction_pct"] = flat["gpu_idle_fraction_pct"] = figures["gpu_idle_fraction_pct"]
+    flat |= _under_both_keys(figures["avg_gpu_util_pct"], figures["gpu_idle_fraction_pct"])
     for name, stats in figures.get("phase_stats", {}).items():
         if name in segments:
             flat[f"time_fraction_pct/{segments[name]}"] = stats["time_fraction_pct"]

@@ -40,13 +40,16 @@ def _headline(figures: Mapping[str, Any]) -> str:
 
 
 def _print_phases(console: Console, figures: Mapping[str, Any]) -> None:
-    traced = ("busy_during_ms", "busy_launched_ms") if "gpu_busy_ms" in figures else ()
-    headings = ["phase", "time", "share", "utilisation", *(("busy during", "launched") if traced else ())]
-    rows = [
-        [name, text.duration(stats["total_time_ms"]), text.pct(stats["time_fraction_pct"]), _utilization(stats)]
-        + [text.duration(stats[key]) for key in traced]
-        for name, stats in sorted(figures["phase_stats"].items(), key=lambda item: -item[1]["total_time_ms"])
-    ]
+    is_trace = "gpu_busy_ms" in figures
+    headings = ["phase", "time", "share", "utilisation"]
+    if is_trace:
+        headings += ["busy during", "launched"]
+    rows = []
+    for name, stats in sorted(figures["phase_stats"].items(), key=lambda item: -item[1]["total_time_ms"]):
+        row = [name, text.duration(stats["total_time_ms"]), text.pct(stats["time_fraction_pct"]), _utilization(stats)]
+        if is_trace:
+            row += [text.duration(stats["busy_during_ms"]), text.duration(stats["busy_launched_ms"])]
+        rows.append(row)
     _print_table(console, headings, rows)
     if "joint_util" in figures:
         console.print(f"The phases with no figure, together: {_utilization(figures['joint_util'])}.")

@@ -15,10 +15,10 @@ from rlprof_tracking.analysis.gpu_busy import phase_codes
 from rlprof_tracking.analysis.phases import percent
 from rlprof_tracking.records.folder import INTERVALS, read_meta
 from rlprof_tracking.records.meta import RunMeta
+from rlprof_tracking.saved_logs.columns import Sheet
 from rlprof_tracking.saved_logs.figures import overall_figures, phase_figures
 from rlprof_tracking.saved_logs.gpu_rows import GpuColumn
 from rlprof_tracking.saved_logs.numbers import times_ms, utilization_pct
-from rlprof_tracking.saved_logs.table import Sheet
 
 # Times written with three decimals can overlap by this much through rounding alone.
 _ROUNDING_MS = 0.0015
@@ -50,15 +50,19 @@ def read_intervals(table: Sheet, notes: list[str]) -> dict[str, PhaseIntervals]:
     for gpu in np.unique(indices).tolist():
         rows = np.flatnonzero(indices == gpu)
         rows = rows[np.lexsort((ends[rows], starts[rows]))]
-        overlaps = starts[rows][1:] < np.maximum.accumulate(ends[rows])[:-1] - _ROUNDING_MS
+        own_starts = starts[rows]
+        latest_ends = np.maximum.accumulate(ends[rows])
+        overlaps = own_starts[1:] < latest_ends[:-1] - _ROUNDING_MS
         if overlaps.any():
             at = int(overlaps.argmax())
             why = f"lies within the interval of line {table.lines[rows[at]]}; each instant must have one phase"
             raise table.error("start", rows[at + 1], why)
-        own_ends = np.minimum(ends[rows], np.r_[starts[rows][1:], np.inf])
-        if not (own_ends > starts[rows]).any():
+        next_starts = np.r_[own_starts[1:], np.inf]
+        own_ends = np.minimum(ends[rows], next_starts)
+        if not (own_ends > own_starts).any():
             raise table.error("end", rows[0], "is the interval's start, and no other interval takes any time")
-        gpus[str(gpu)] = PhaseIntervals(starts[rows], own_ends, [phases[row] for row in rows.tolist()], utils[rows])
+        own_phases = [phases[row] for row in rows.tolist()]
+        gpus[str(gpu)] = PhaseIntervals(own_starts, own_ends, own_phases, utils[rows])
     return gpus
 
 
@@ -76,8 +80,9 @@ def interval_figures(intervals: PhaseIntervals, notes: list[str]) -> dict[str, A
     durations = end_ms - start_ms
     known = ~np.isnan(util_pct)
     if known.all():
-        gaps = np.r_[0, np.cumsum(start_ms[1:] - end_ms[:-1])]
-        return track_gpu_utilization(np.maximum.accumulate(np.r_[start_ms[0], end_ms - gaps]), util_pct, phases)
+        gaps_so_far = np.r_[0, np.cumsum(start_ms[1:] - end_ms[:-1])]
+        boundaries = np.r_[start_ms[0], end_ms - gaps_so_far]
+        return track_gpu_utilization(np.maximum.accumulate(boundaries), util_pct, phases)
 
     names, codes = phase_codes(phases)
     times = np.bincount(codes, durations)
@@ -89,7 +94,8 @@ def interval_figures(intervals: PhaseIntervals, notes: list[str]) -> dict[str, A
     average = None
     if percent(float(times[seen].sum()), total) >= 100 - _MOST_UNMEASURED_PCT:
         average = float(np.average(utils, weights=times[seen]))
-    notes.append(f"util_pct is missing for {percent(float(durations[~known].sum()), total):.3g} % of the time")
+    missing_pct = percent(float(durations[~known].sum()), total)
+    notes.append(f"util_pct is missing for {missing_pct:.3g} % of the time")
     by_phase = {names[code]: util for code, util in zip(seen.tolist(), utils.tolist(), strict=True)}
     # The phases with no figure are then so short that the average can stand in when they are ranked.
     figures = phase_figures(dict(zip(names, times.tolist(), strict=True)), by_phase, average)
@@ -101,11 +107,14 @@ def wrapper_figures(table: Sheet, notes: list[str]) -> dict[str, Any]:
     table.refuse("cumulative", times < 0, "is negative")
     by_layer: dict[str, list[float]] = {}
     for name, time in zip(_names(table, "wrapper", notes), times.tolist(), strict=True):
-        by_layer.setdefault(name, []).extend([] if math.isnan(time) else [time])
+        layer_times = by_layer.setdefault(name, [])
+        if not math.isnan(time):
+            layer_times.append(time)
     names = [name for name, own in by_layer.items() if own]
     if not names:
         raise table.error("cumulative", 0, "is not a number, and no other row has one")
-    if len(missing := np.flatnonzero(np.isnan(times))):
+    missing = np.flatnonzero(np.isnan(times))
+    if len(missing):
         notes.append(f"line {table.lines[missing[0]]}: rows with no time were left out ({len(missing):,} in all)")
     if untimed := [name for name, own in by_layer.items() if not own]:
         listed = ", ".join(f"{name!r:.50}" for name in untimed[:5])
@@ -125,7 +134,8 @@ def _names(table: Sheet, role: str, notes: list[str]) -> list[str]:
         raise table.error(role, names.index(""), "is empty")
     spellings: dict[str, str] = {}
     for name in dict.fromkeys(names):
-        first = spellings.setdefault(unicodedata.normalize("NFKC", name).casefold().rstrip("."), name)
+        loose_form = unicodedata.normalize("NFKC", name).casefold().rstrip(".")
+        first = spellings.setdefault(loose_form, name)
         if first != name:
             notes.append(f"line {table.lines[names.index(name)]}: {name!r:.50} was counted apart from {first!r:.50}")
             break

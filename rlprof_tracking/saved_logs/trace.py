@@ -1,4 +1,4 @@
-"""Chrome traces from torch.profiler, for NVIDIA and AMD GPUs alike."""
+"""Each GPU's busy time, in all and by phase, from a Chrome trace of torch.profiler. NVIDIA and AMD read alike."""
 
 from __future__ import annotations
 
@@ -59,7 +59,8 @@ def trace_figures(text: str, picks: Sequence[str], notes: list[str]) -> dict[str
     for device, rows in sorted(events.operations.items()):
         starts, ends, correlations = zip(*rows, strict=True)
         launches = [events.launches.get(correlation, -1) for correlation in correlations]
-        gpus[str(device)] = Operations(*(np.array(column, np.int64) for column in (starts, ends, launches)))
+        columns = [np.array(column, np.int64) for column in (starts, ends, launches)]
+        gpus[str(device)] = Operations(*columns)
     annotations = _picked(events.threads, picks) if picks else _of_training_thread(events.threads, notes)
     return _figures(_without_lost_times(gpus, notes), annotations)
 
@@ -87,7 +88,8 @@ class _Events:
             device = _identifier(args.get("device", event.get("pid")))
             if device is None:
                 raise self._error(event, "does not say which GPU it ran on")
-            self.operations.setdefault(device, []).append((*self._span(event), correlation))
+            start, end = self._span(event)
+            self.operations.setdefault(device, []).append((start, end, correlation))
         elif category in _LAUNCHES and correlation is not None:
             start = self._ns(event, "ts")
             self.launches[correlation] = min(start, self.launches.get(correlation, start))
@@ -106,9 +108,9 @@ class _Events:
         value = event.get(key)
         if isinstance(value, str) and re.fullmatch(r"\d{1,20}(\.\d{1,20})?", value):
             value = Decimal(value)
-        if isinstance(value, bool) or not isinstance(value, (int, Decimal)) or not 0 <= value < _LATEST_US:
-            raise self._error(event, f"has {key} = {value!s:.30}, which is not a time in microseconds")
-        return round(value * 1000)
+        if isinstance(value, (int, Decimal)) and not isinstance(value, bool) and 0 <= value < _LATEST_US:
+            return round(value * 1000)
+        raise self._error(event, f"has {key} = {value!s:.30}, which is not a time in microseconds")
 
     def _error(self, event: dict[str, Any], why: str) -> ContentError:
         return ContentError(f"trace event {self._count} ({event.get('name')!r:.40}) {why}")
@@ -128,11 +130,12 @@ def _without_lost_times(gpus: dict[str, Operations], notes: list[str]) -> dict[s
     if starts.all() or not starts.any() or starts[starts > 0].min() < _LOST_TIME_GAP_NS:
         return gpus
     notes.append(f"GPU operations with no start time were left out ({np.count_nonzero(starts == 0):,} in all)")
-    return {
-        gpu: Operations(*(column[kept] for column in ops))
-        for gpu, ops in gpus.items()
-        if (kept := ops.start_ns > 0).any()
-    }
+    kept = {}
+    for gpu, ops in gpus.items():
+        has_start = ops.start_ns > 0
+        if has_start.any():
+            kept[gpu] = Operations(*(column[has_start] for column in ops))
+    return kept
 
 
 def _of_training_thread(threads: dict[str, list[Annotation]], notes: list[str]) -> list[Annotation]:
@@ -143,7 +146,9 @@ def _of_training_thread(threads: dict[str, list[Annotation]], notes: list[str]) 
 
     def rank(thread: str) -> tuple[bool, int]:
         """The thread that steps the profiler trains; failing that, the one with most annotated time."""
-        return len(phases[thread]) < len(threads[thread]), sum(a.end_ns - a.start_ns for a in phases[thread])
+        has_steps = len(phases[thread]) < len(threads[thread])
+        annotated_ns = sum(phase.end_ns - phase.start_ns for phase in phases[thread])
+        return has_steps, annotated_ns
 
     annotations = phases.pop(max(phases, key=rank))
     if phases:
@@ -182,28 +187,32 @@ def _figures(gpus: dict[str, Operations], annotations: Sequence[Annotation]) -> 
     if first == last:
         raise ValueError("the trace's GPU operations take no time")
     edges, names = _innermost(annotations)
-    clipped = edges.clip(first, last)
     result = {}
     for gpu, ops in gpus.items():
         busy = union_ns(ops.start_ns, ops.end_ns)
         figures = rounded(overall_figures(None, percent(busy, last - first)))
         # Times keep every nanosecond: a small network's kernels add up to less than 0.01 ms.
         result[gpu] = {"total_time_ms": (last - first) / 1e6, "gpu_busy_ms": busy / 1e6, **figures}
-        if not annotations:
-            continue
-        # The first operations are launched before the span begins, so launches are matched to whole annotations.
-        whole = busy_by_phase(*ops, edges[:-1], edges[1:], names)
-        spans = busy_by_phase(*ops, clipped[:-1], clipped[1:], names)
-        timed = {name: span for name, span in spans.items() if span.wall_ns or whole[name].launched_ns}
-        utils = {name: percent(span.during_ns, span.wall_ns) for name, span in timed.items() if span.wall_ns}
-        result[gpu] |= rounded(phase_figures({name: span.wall_ns / 1e6 for name, span in timed.items()}, utils, 100))
-        for name, span in timed.items():
-            result[gpu]["phase_stats"][name].update(
-                total_time_ms=span.wall_ns / 1e6,
-                busy_during_ms=span.during_ns / 1e6,
-                busy_launched_ms=whole[name].launched_ns / 1e6,
-            )
+        if annotations:
+            result[gpu] |= _by_phase(ops, edges, edges.clip(first, last), names)
     return result
+
+
+def _by_phase(ops: Operations, edges: Ints, edges_in_span: Ints, names: list[str]) -> dict[str, Any]:
+    # The first operations are launched before the span begins, so launches are matched to whole annotations.
+    whole = busy_by_phase(*ops, edges[:-1], edges[1:], names)
+    in_span = busy_by_phase(*ops, edges_in_span[:-1], edges_in_span[1:], names)
+    phases = {name: busy for name, busy in in_span.items() if busy.wall_ns or whole[name].launched_ns}
+    times_ms = {name: busy.wall_ns / 1e6 for name, busy in phases.items()}
+    utils = {name: percent(busy.during_ns, busy.wall_ns) for name, busy in phases.items() if busy.wall_ns}
+    figures = rounded(phase_figures(times_ms, utils, joint_util_pct=100))
+    for name, busy in phases.items():
+        figures["phase_stats"][name].update(
+            total_time_ms=times_ms[name],
+            busy_during_ms=busy.during_ns / 1e6,
+            busy_launched_ms=whole[name].launched_ns / 1e6,
+        )
+    return figures
 
 
 def _innermost(annotations: Sequence[Annotation]) -> tuple[Ints, list[str]]:

@@ -32,13 +32,21 @@ def test_however_it_was_saved(analyze, content):
     assert analyze(content)["bottleneck"] == "Décor"
 
 
-@pytest.mark.parametrize(
-    ("name", "page"),
-    [("Größe", 1252), ("Récompense à l'étape", 1252), ("ação", 1252), ("Среда", 1251), ("Нормализация наград", 1251)],
-)
-def test_a_code_page_is_read_and_named(analyze, name, page):
-    assert analyze(TEXT.replace("Décor", name).encode(f"cp{page}"))["bottleneck"] == name
-    assert f"read as Windows-{page}" in analyze.warnings
+@pytest.mark.parametrize("name", ["Größe", "Récompense à l'étape", "ação", "5 €", "Schätzung"])
+@pytest.mark.parametrize("rows", [0, 300])
+def test_the_western_code_page_is_read_and_named(analyze, name, rows):
+    text = TEXT.replace("Décor", name) + "Base,1\n" * rows
+    assert analyze(text.encode("cp1252"))["bottleneck"] == name
+    assert "read as Windows-1252" in analyze.warnings
+
+
+@pytest.mark.parametrize(("name", "page"), [("Нормализация", "cp1251"), ("Ťažká", "cp1250"), ("環境", "cp932")])
+def test_any_code_page_gives_its_figures_and_the_systems_own_its_names_too(analyze, monkeypatch, name, page):
+    content = TEXT.replace("Décor", name).encode(page)
+    assert [layer["overhead_ms"] for layer in analyze(content)["wrappers"]] == [4, 1]
+    assert "if names look wrong" in analyze.warnings
+    monkeypatch.setattr(user_files.locale, "getpreferredencoding", lambda: page)
+    assert analyze(content)["bottleneck"] == name
 
 
 @pytest.mark.parametrize("name", ["Lab 👩\u200d🎨 ✅", "обучение", "環境", "\x1b[32mDécor\x1b[0m"])

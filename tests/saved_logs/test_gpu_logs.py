@@ -40,6 +40,43 @@ def test_forms_of_one_log_give_the_same_figures(analyze, content):
     assert analyze.warnings == ""
 
 
+def over_midnight(before, after):
+    return f'Date,Time,util_pct\n"{before}",23:59:59,10\n"{after}",00:00:00,20\n"{after}",00:00:01,60\n'
+
+
+@pytest.mark.parametrize(
+    "dates",
+    [
+        ("24-03-2021", "25-03-2021"),
+        ("12-03-2021", "13-03-2021"),
+        ("03-12-2021", "03-13-2021"),
+        ("3/31/21", "4/1/21"),
+        ("04.03.2021", "05.03.2021"),
+        ("2021-03-04", "2021-03-05"),
+        ("2021.03.04", "2021.03.05"),
+        ("20210304", "20210305"),
+        ("4-Mar-2021", "5-Mar-2021"),
+        ("Thu, March 4, 2021", "Fri, March 5, 2021"),
+    ],
+)
+def test_a_date_in_a_column_of_its_own(analyze, dates):
+    assert analyze.gpu(over_midnight(*dates)) == FIGURES
+    assert analyze.warnings == ""
+
+
+@pytest.mark.parametrize(
+    ("dates", "message"),
+    [
+        (("04-03-2021", "05-03-2021"), "line 2: Date = '04-03-2021' may have the day or the month first"),
+        (("24-03-21", "25-03-21"), "line 2: Date = '24-03-21' may have the day or the month first, or the year"),
+        (("24-03-2021", "03-25-2021"), "line 3: Date = '03-25-2021' has no date"),
+        (("4 März 2021", "5 März 2021"), "line 2: Date = '4 März 2021' has no date"),
+    ],
+)
+def test_a_date_is_never_guessed(analyze, dates, message):
+    assert message in analyze.error(over_midnight(*dates))
+
+
 def test_a_reading_stands_for_the_time_since_the_one_before(analyze):
     log = timed([0, 1, 2, 5], [0, 0, 0, 100], "time_s")
     assert analyze.means(log) == {"0": 50}

@@ -37,7 +37,8 @@ class Dcgmi(Screen):
         self._names, self.used_names = names, False
         self._fields: list[str] = []
         self._names_entities = True
-        self._early: deque[tuple[FileLine, str]] = deque(maxlen=HEAD_LINES)  # in an excerpt the header can come late
+        # In an excerpt the header can come late.
+        self._before_header: deque[tuple[FileLine, str]] = deque(maxlen=HEAD_LINES)
         self._notes: dict[str, None] = {}
 
     def notes(self) -> list[str]:
@@ -49,12 +50,15 @@ class Dcgmi(Screen):
             self._set_fields(line, header["fields"].upper().split())
             return True
         row = _ROW.fullmatch(text) if self._fields or "GPU" in text else None
-        if not row or not (row["entity"] or (not self._names_entities and _VALUE.match(row["values"].lstrip()))):
+        if not row:
+            return False
+        is_bare_row = not self._names_entities and _VALUE.match(row["values"].lstrip())
+        if not row["entity"] and not is_bare_row:
             return False
         values = row["values"].split()
         fields = self._fields or self._given_fields(values)
         if not fields:
-            self._early.append((line, text))
+            self._before_header.append((line, text))
             return False
         self.used_names |= not self._fields
         if len(values) > len(fields):  # a device's name has spaces
@@ -63,7 +67,8 @@ class Dcgmi(Screen):
         # SMACT measures something else, so it does not stand in for a missing reading.
         used = [name for name in _FIELDS if name in fields and name != "SMACT"] or ["SMACT"]
         name = next((name for name in used if cells.get(name) != "N/A"), used[0])
-        may_be_short = line.end != "\n" and name == fields[-1] and not (text[-1] == " " or _RATIO.match(text[-5:]))
+        ends_whole = line.end == "\n" or text[-1] == " " or _RATIO.match(text[-5:])
+        may_be_short = name == fields[-1] and not ends_whole
         if len(values) != len(fields) or may_be_short or not _VALUE.fullmatch(cells[name]):
             self.cut_off(line)
             return True
@@ -83,15 +88,19 @@ class Dcgmi(Screen):
         if known == {"SMACT"}:
             self._notes["the log has no GPUTL or GRACT, so SMACT was used, which is lower where SMs stand idle"] = None
         self._fields = fields
-        while self._early:
-            self.take(*self._early.popleft())
+        while self._before_header:
+            self.take(*self._before_header.popleft())
 
     def _given_fields(self, values: list[str]) -> list[str]:
         """Users give "GPU 0" one name or two. dcgmi writes a ratio with three decimals, and a percentage with none."""
-        if not self._names or not any(map(_RATIO.fullmatch, values)) or len(self._names) - len(values) not in (0, 1, 2):
+        if not self._names or not any(map(_RATIO.fullmatch, values)):
             return []
-        fields = [
-            ("GRACT" if _RATIO.fullmatch(value) else "GPUTL") if roles_of([name]) == {"util"} else name.upper()
-            for name, value in zip(self._names[-len(values) :], values, strict=True)
-        ]
+        if len(self._names) - len(values) not in (0, 1, 2):
+            return []
+        fields = []
+        for name, value in zip(self._names[-len(values) :], values, strict=True):
+            if roles_of([name]) == {"util"}:
+                fields.append("GRACT" if _RATIO.fullmatch(value) else "GPUTL")
+            else:
+                fields.append(name.upper())
         return fields if _FIELDS.keys() & fields else []

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import re
 
-from rlprof_tracking.saved_logs.date_lines import date_among
+from rlprof_tracking.saved_logs.dates import date_among
 from rlprof_tracking.saved_logs.formats.screen import Screen
 from rlprof_tracking.saved_logs.lines import FileLine
 
@@ -43,11 +43,13 @@ class GpustatJson(Screen):
     """`--json` in a loop gives one document after another, the last of them often cut off. No parser takes that."""
 
     what = "gpustat's JSON"
-    _host = _index = ""
+    _host = ""
+    _index = ""
     _began = False
 
     def take(self, line: FileLine, text: str) -> bool:
-        for key, value in _JSON_FIELD.findall(text) if '":' in text else ():
+        fields = _JSON_FIELD.findall(text) if '":' in text else []
+        for key, value in fields:
             if key == "hostname":
                 self._host = value.strip('"')
             elif key == "query_time":

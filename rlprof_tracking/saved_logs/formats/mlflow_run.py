@@ -6,8 +6,8 @@ import re
 
 import numpy as np
 
+from rlprof_tracking.saved_logs.dates import Timestamps
 from rlprof_tracking.saved_logs.log_rows import LogRows
-from rlprof_tracking.saved_logs.timestamps import Timestamps
 from rlprof_tracking.trackers.mlflow_fetch import fetch_metrics
 
 # With MLFLOW_SYSTEM_METRICS_NODE_ID, each machine's keys carry its name.
@@ -24,7 +24,8 @@ def read_mlflow_run(run_id: str, tracking_uri: str | None) -> LogRows:
     rows, times_ms = LogRows("the run's system metrics"), []
     for key, points in metrics.items():
         time_ms, util_pct = np.array(points, np.float64).T
-        if (wrong := (util_pct < 0) | (util_pct > 100)).any():
+        wrong = (util_pct < 0) | (util_pct > 100)
+        if wrong.any():
             raise ValueError(f"{key} = {util_pct[wrong][0]:g} is outside 0-100")
         gpu = _KEY.sub(lambda match: f"{match['node'] or 'system'}/{match['index']}", key)
         rows.extend([0] * len(points), [gpu] * len(points), util_pct)

@@ -7,10 +7,10 @@ from itertools import chain
 
 import numpy as np
 
+from rlprof_tracking.saved_logs.columns import Sheet
 from rlprof_tracking.saved_logs.gpu_rows import GpuColumn
 from rlprof_tracking.saved_logs.log_rows import LogRows
 from rlprof_tracking.saved_logs.numbers import utilization_pct
-from rlprof_tracking.saved_logs.table import Sheet
 from rlprof_tracking.saved_logs.timestamps import TimeColumn
 
 
@@ -45,7 +45,8 @@ def _refuse_ratios(first: Sheet, rows: LogRows) -> None:
     column, utils = first.columns["util"], np.asarray(rows.util_pct)
     if column.unit or any("%" in cell for cell in first.cells["util"]) or (utils > 1).any():
         return
-    if (fractions := (utils > 0) & (utils < 1)).any():
+    fractions = (utils > 0) & (utils < 1)
+    if fractions.any():
         at = int(fractions.argmax())
         raise ValueError(
             f"line {rows.lines[at]}: {column.title} = {utils[at]:g} may be a ratio or a percentage, as none is over 1; "

@@ -6,10 +6,9 @@ import math
 from abc import ABC, abstractmethod
 from collections import deque
 
-from rlprof_tracking.saved_logs.date_lines import date_among
-from rlprof_tracking.saved_logs.lines import FileLine
+from rlprof_tracking.saved_logs.dates import date_among
+from rlprof_tracking.saved_logs.lines import FileLine, LeftOut
 from rlprof_tracking.saved_logs.log_rows import LogRows
-from rlprof_tracking.saved_logs.table import LeftOut
 
 
 class Screen(ABC):
@@ -37,7 +36,8 @@ class Screen(ABC):
             if date := date_among(self.recent):
                 self.rows.begin_round(date)
             self.recent.clear()
-        self.rows.add(line.number, gpu, float(util) * scale if util[0].isdigit() else math.nan)
+        util_pct = float(util) * scale if util[0].isdigit() else math.nan
+        self.rows.add(line.number, gpu, util_pct)
 
     def cut_off(self, line: FileLine) -> None:
         self._cut.add(f"line {line.number} is cut off")

@@ -8,12 +8,12 @@ from collections.abc import Iterable, Iterator, Sequence
 from itertools import islice
 from typing import NamedTuple
 
-from rlprof_tracking.saved_logs.columns import SheetColumn
+from rlprof_tracking.saved_logs.columns import Sheet, SheetColumn
 from rlprof_tracking.saved_logs.layout import SEPARATORS, split, trimmed
-from rlprof_tracking.saved_logs.lines import FileLine
+from rlprof_tracking.saved_logs.lines import FileLine, LeftOut
 from rlprof_tracking.saved_logs.log_rows import LogRows
 from rlprof_tracking.saved_logs.numbers import utilization_pct
-from rlprof_tracking.saved_logs.table import BATCH_ROWS, LeftOut, Sheet
+from rlprof_tracking.saved_logs.table import BATCH_ROWS
 from rlprof_tracking.saved_logs.timestamps import TimeColumn
 
 _ANY_SERIES = re.compile(r"(?:.* - )?system[/.][\w./:-]+|.* - .*__MIN", re.IGNORECASE)
@@ -39,6 +39,13 @@ class ExportHeader(NamedTuple):
     titles: list[str]
 
 
+class _Reading(NamedTuple):
+    line: int
+    gpu: str
+    util: str
+    time: str  #: empty if the chart has no time axis
+
+
 def find_export(head: Sequence[FileLine], of_any_chart: bool) -> ExportHeader | None:
     """The header of an export of the utilisation, or with `of_any_chart` of whatever else."""
     for line in head:
@@ -54,25 +61,35 @@ def find_export(head: Sequence[FileLine], of_any_chart: bool) -> ExportHeader | 
 def read_export(header: ExportHeader, lines: Iterable[FileLine], notes: list[str]) -> LogRows:
     gpus = _gpu_columns(header, notes)
     columns = {"util": SheetColumn(0, "the utilisation", "%")}
-    titles = [title.lower() for title in header.titles]
-    if axis := next((axis for axis in _AXES if axis in titles), None):
-        columns["time"] = SheetColumn(titles.index(axis), header.titles[titles.index(axis)], _AXES[axis])
+    axis = _time_axis(header)
+    if axis:
+        columns["time"] = axis
     else:
         notes.append("the chart's x axis is not a time, so its points weigh the same; export it over Relative Time")
-    rows, times = LogRows("the W&B export"), None
-    points = _points(header, lines, columns["time"].position if axis else None, gpus, notes)
-    while batch := list(islice(points, BATCH_ROWS)):
-        sheet = Sheet("readings", header.separator, columns, [number for number, _, _ in batch])
-        sheet.cells["util"] = [cells[position] for _, position, cells in batch]
+    rows = LogRows("the W&B export")
+    times = None
+    readings = _readings(header, lines, axis, gpus, notes)
+    while batch := list(islice(readings, BATCH_ROWS)):
+        sheet = Sheet("readings", header.separator, columns, [reading.line for reading in batch])
+        sheet.cells["util"] = [reading.util for reading in batch]
         if axis:
-            sheet.cells["time"] = [cells[columns["time"].position] for _, _, cells in batch]
-        rows.extend(sheet.lines, [gpus[position] for _, position, _ in batch], utilization_pct(sheet))
+            sheet.cells["time"] = [reading.time for reading in batch]
+        rows.extend(sheet.lines, [reading.gpu for reading in batch], utilization_pct(sheet))
         times = times or TimeColumn(sheet)
         times.add(sheet)
     if not times:
         raise ValueError("the W&B export has no rows with a GPU's utilisation")
     rows.stamps = times.timestamps()
     return rows
+
+
+def _time_axis(header: ExportHeader) -> SheetColumn | None:
+    titles = [title.lower() for title in header.titles]
+    for axis, unit in _AXES.items():
+        if axis in titles:
+            position = titles.index(axis)
+            return SheetColumn(position, header.titles[position], unit)
+    return None
 
 
 def _gpu_columns(header: ExportHeader, notes: list[str]) -> dict[int, str]:
@@ -84,34 +101,40 @@ def _gpu_columns(header: ExportHeader, notes: list[str]) -> dict[int, str]:
             f"line {header.line}: this W&B export has {other!r:.80} and no system/gpu.N.gpu; "
             "export the chart 'GPU Utilization (%)'"
         )
-    whole = {match.group("run", "index") for match in found.values() if not match["process"]}
-    found = {
-        at: match for at, match in found.items() if not (match["process"] and match.group("run", "index") in whole)
-    }
+    whole_gpus = {match.group("run", "index") for match in found.values() if not match["process"]}
+    for position, match in list(found.items()):
+        if match["process"] and match.group("run", "index") in whole_gpus:
+            del found[position]
     if any(match["process"] for match in found.values()):
         notes.append("gpu.process.N.gpu stands in for gpu.N.gpu; W&B logs it only while the run's process uses the GPU")
     gpus: dict[int, str] = {}
     for position, match in found.items():
         parts = match.groupdict("")
         gpu = f"{parts['run']}{parts['node']}/{parts['index']}"
-        # Runs may share a name.
-        gpus[position] = f"{parts['run']} (column {position + 1})/{parts['index']}" if gpu in gpus.values() else gpu
+        if gpu in gpus.values():  # runs may share a name
+            gpu = f"{parts['run']} (column {position + 1})/{parts['index']}"
+        gpus[position] = gpu
     return gpus
 
 
-def _points(
-    header: ExportHeader, lines: Iterable[FileLine], time_at: int | None, positions: Iterable[int], notes: list[str]
-) -> Iterator[tuple[int, int, list[str]]]:
-    """Each reading's line, column and row. A cell is empty where only another run has a point at that time."""
-    width, damaged = len(header.titles), LeftOut()
+def _readings(
+    header: ExportHeader, lines: Iterable[FileLine], axis: SheetColumn | None, gpus: dict[int, str], notes: list[str]
+) -> Iterator[_Reading]:
+    width = len(header.titles)
+    damaged = LeftOut()
     for line in lines:
         cells = trimmed(split(line.text, header.separator), width)
-        if line.number <= header.line or not any(cells) or cells == header.titles or line.text.startswith("# "):
+        is_heading = line.number <= header.line or cells == header.titles or line.text.startswith("# ")
+        if is_heading or not any(cells):
             continue
         if line.text.count('"') % 2 or len(cells) != width:
             damaged.add(f"line {line.number} is cut off or damaged")
-        elif time_at is not None and not cells[time_at][:1].isdigit():
+            continue
+        time = cells[axis.position] if axis else ""
+        if axis and not time[:1].isdigit():
             damaged.add(f"line {line.number} has no time")
-        else:
-            yield from ((line.number, position, cells) for position in positions if cells[position])
+            continue
+        for position, gpu in gpus.items():
+            if cells[position]:  # it is empty where only another run has a point at that time
+                yield _Reading(line.number, gpu, cells[position], time)
     notes += damaged.notes()
