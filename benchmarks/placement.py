@@ -23,7 +23,8 @@ PRECISIONS = {"fp32": (1.0, 0.0, 2), "bf16": (0.65, 0.012, 1), "fp16": (0.6, 0.0
 
 
 def make_op(name: str, rng: random.Random) -> Op:
-    work, size = rng.lognormvariate(0, 1), rng.randint(5, 50)
+    work = rng.lognormvariate(0, 1)
+    size = rng.randint(5, 50)
     options = [
         Option(unit, precision, work * slow * factor * rng.uniform(0.5, 1.5), error * rng.uniform(0, 2), size * width)
         for unit, slow in SLOWNESS.items()

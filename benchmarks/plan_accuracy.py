@@ -42,7 +42,8 @@ def in_new_process(algorithm: str, run_dir: Path, steps: int) -> tuple[int, floa
 
 
 def measure(algorithm: str, pilot_steps: int, folder: Path) -> str:
-    pilot, full = folder / f"{algorithm}-pilot", folder / f"{algorithm}-full"
+    pilot = folder / f"{algorithm}-pilot"
+    full = folder / f"{algorithm}-full"
     steps, pilot_s = in_new_process(algorithm, pilot, pilot_steps)
     command = [sys.executable, "-m", "rlprof_tracking", "plan", str(pilot), "--steps", str(steps * LENGTH_FACTOR)]
     plan = json.loads(subprocess.run([*command, "--json"], check=True, capture_output=True).stdout)

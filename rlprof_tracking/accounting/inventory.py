@@ -15,14 +15,16 @@ from rlprof_tracking.accounting.usage import AMOUNTS, RunUsage, add_up_usage, en
 from rlprof_tracking.analysis.compare.grouping import seed_of
 from rlprof_tracking.analysis.compare.learning import Attempt, shared_target
 from rlprof_tracking.analysis.compute import compute_report
-from rlprof_tracking.analysis.returns import SPENDING, LearningCurve, episode_return
+from rlprof_tracking.analysis.history import History
+from rlprof_tracking.analysis.returns import SPENDING, episode_return
 from rlprof_tracking.records import folder
 from rlprof_tracking.records.meta import RunMeta
-from rlprof_tracking.records.window import Window, WindowSum
+from rlprof_tracking.records.window import Window
 
 #: Windows that take less room than this are read about as fast as the summary that was derived from them.
 _SMALL_BYTES = 16_384
-_MAX_LINE_BYTES = 65_536
+#: A run's last window holds all the sampled stacks that no earlier one stored.
+_MAX_LINE_BYTES = 2**18
 _ALWAYS_REPORTED = ("wall_hours", "cpu_cores", "cpu_core_hours", "env_steps")
 
 
@@ -65,8 +67,9 @@ def _find_runs(roots: Sequence[Path], skipped: dict[Path, str]) -> list[list[_St
             if not (path / folder.WINDOWS).is_file():
                 raise ValueError(f"it has no {folder.WINDOWS}")
             with (path / folder.WINDOWS).open("rb") as windows:
-                identity = (meta.name, meta.started_unix_ms, windows.readline(_MAX_LINE_BYTES))
-                alike[identity].append(_Stored(path, meta, windows.seek(0, os.SEEK_END)))
+                first_line = windows.readline(_MAX_LINE_BYTES)
+                size = windows.seek(0, os.SEEK_END)
+            alike[meta.name, meta.started_unix_ms, first_line].append(_Stored(path, meta, size))
         except (ValueError, OSError) as error:
             skipped[path] = str(error)
     return list(alike.values())
@@ -76,7 +79,8 @@ def _read_runs(
     found: Sequence[list[_Stored]], target: float | None, skipped: dict[Path, str]
 ) -> tuple[list[RunUsage], int]:
     """The runs, and how many more folders repeat one of them."""
-    runs, repeats = [], 0
+    runs = []
+    repeats = 0
     for copies in found:
         # The longest is the latest. Among equals the run's own folder, which knows whether it is still going.
         copies.sort(key=lambda stored: (stored.size, stored.path.name == stored.meta.name))
@@ -101,7 +105,8 @@ def _run_folders(roots: Sequence[Path], skipped: dict[Path, str]) -> Iterator[Pa
         if not root.is_dir():
             raise ValueError(f"{root} {'is not a folder' if root.exists() else 'does not exist'}")
         for path, folders, files in os.walk(root, onerror=note, followlinks=True):
-            if (real := os.path.realpath(path)) in seen:
+            real = os.path.realpath(path)
+            if real in seen:
                 folders.clear()
                 continue
             seen.add(real)
@@ -111,32 +116,32 @@ def _run_folders(roots: Sequence[Path], skipped: dict[Path, str]) -> Iterator[Pa
 
 
 def _usage(stored: _Stored, target: float | None) -> RunUsage:
-    if stored.size > _SMALL_BYTES and (usage := _from_summary(stored, target)) is not None:
+    if stored.size > _SMALL_BYTES and (usage := _from_summary(stored, target)):
         return usage
-    sums: defaultdict[int, WindowSum] = defaultdict(WindowSum, {0: WindowSum()})  # a `History` costs twice as much
-    curve = LearningCurve()
-    for window in folder.read_windows(stored.path):
-        sums[window.rank].add(window)
-        if target is not None and window.rank == 0:
-            curve.add(window)
-    ranks = [sums[rank].total() for rank in sorted(sums)]
-    attempt = None if target is None else Attempt.of(curve, ranks, target, seed_of(stored.meta))
+    history = History(folder.read_windows(stored.path))
+    ranks = history.totals()
+    attempt = None if target is None else Attempt.of(history.curve, ranks, target, seed_of(stored.meta))
     return RunUsage(stored.meta, compute_report(ranks, stored.meta), episode_return(ranks), attempt)
 
 
 def _summarised(meta: RunMeta, summary: Mapping[str, Any], target: float | None) -> RunUsage:
     """Raises `LookupError` if the summary does not tell of `target`, and `ValueError` if it is not sound."""
-    compute, mean, attempt = summary["compute"], summary.get("episode_return"), None
+    compute = summary["compute"]
+    mean = summary.get("episode_return")
+    attempt = None
     if target is not None and mean is None:
         attempt = Attempt(None, {}, None)
     elif target is not None:
         result = summary["to_target"]
         if result["target_return"] != target:
             raise LookupError(target)
-        spent = {name: result[name] if result["reached"] else compute.get(name) or None for name in SPENDING}
+        if result["reached"]:
+            spent = {name: result[name] for name in SPENDING}
+        else:
+            spent = {name: compute.get(name) or None for name in SPENDING}
         currency = compute.get("currency", "") if "cost" in compute else None
         attempt = Attempt(bool(result["reached"]), spent, currency, seed_of(meta))
-    figures = [mean, *(attempt.spent.values() if attempt else ())]
+    figures = [mean, *attempt.spent.values()] if attempt else [mean]
     if not all(figure is None or math.isfinite(figure) for figure in figures):
         raise ValueError("a figure is not finite")
     return RunUsage(meta, compute, mean, attempt)
@@ -144,12 +149,15 @@ def _summarised(meta: RunMeta, summary: Mapping[str, Any], target: float | None)
 
 def _from_summary(stored: _Stored, target: float | None) -> RunUsage | None:
     """From `summary.json`, if that is sound and covers every window."""
-    summary_path, windows_path = stored.path / folder.SUMMARY, stored.path / folder.WINDOWS
+    summary_path = stored.path / folder.SUMMARY
+    windows_path = stored.path / folder.WINDOWS
     try:
         summary = json.loads(summary_path.read_bytes())
         compute: dict[str, Any] = summary["compute"]
-        amounts = [compute[name] for name in _ALWAYS_REPORTED] + [compute.get(name, 0) for name in (*AMOUNTS, "cost")]
-        is_sound = all(0 <= amount < math.inf for amount in (*amounts, *compute.get("cost_by_currency", {}).values()))
+        amounts = [compute[name] for name in _ALWAYS_REPORTED]
+        amounts += [compute.get(name, 0) for name in (*AMOUNTS, "cost")]
+        amounts += compute.get("cost_by_currency", {}).values()
+        is_sound = all(0 <= amount < math.inf for amount in amounts)
         if not is_sound or stored.meta.status == "running" or summary["status"] != stored.meta.status:
             return None
         usage = _summarised(stored.meta, summary, target)
@@ -159,11 +167,13 @@ def _from_summary(stored: _Stored, target: float | None) -> RunUsage | None:
         return None  # it is only derived; the windows decide whether the run is damaged
     # Either sign can be missing from a good summary: copying changes file times, and the steps of a loaded model or
     # of many ranks are not the run's. But a run that was resumed and killed keeps an old summary, so it needs both.
-    signs = (is_newer, has_last_step)
-    return usage if (all(signs) if stored.meta.status == "interrupted" else any(signs)) else None
+    if stored.meta.status == "interrupted":
+        return usage if is_newer and has_last_step else None
+    return usage if is_newer or has_last_step else None
 
 
 def _last_window(path: Path, size: int) -> Window:
     with path.open("rb") as file:
         file.seek(max(size - _MAX_LINE_BYTES, 0))
-        return Window.from_json(json.loads(file.read().rstrip().rpartition(b"\n")[2]))
+        _, _, last_line = file.read().rstrip().rpartition(b"\n")
+    return Window.from_line(last_line)

@@ -1,4 +1,4 @@
-"""From a measured rate to the hours and cost of an experiment."""
+"""`rlprof plan`: from the rate of a short pilot run to the hours and cost of an experiment."""
 
 from __future__ import annotations
 
@@ -34,16 +34,19 @@ class Pilot:
 
 
 def read_pilot(meta: RunMeta, history: History) -> Pilot:
-    totals, steady = history.totals(), history.steady_totals(meta.framework)
+    totals = history.totals()
+    steady = history.steady_totals(meta.framework)
     if not any(window.env_steps for window in steady):
         steady = []
     compute = compute_report(totals, meta)
     price, currency = _latest_price(history.series())
-    doubts = (*_too_short(steady), *_drift(history.steady_series(meta.framework)), *_unseen(meta, totals[0]))
+    series = history.steady_series(meta.framework)
+    doubts = (*_too_short(steady), *_drift(series), *_unseen(meta, totals[0]))
+    gpus = meta.world_size if "gpu_hours" in compute else 0
     return Pilot(
         name=meta.name,
         steps_per_s=steps_per_s(steady or totals) or None,
-        gpus=compute.get("gpu_count", meta.world_size if "gpu_hours" in compute else 0),
+        gpus=compute.get("gpu_count", gpus),
         price_per_hour=price,
         currency=currency,
         doubts=doubts,
@@ -52,8 +55,10 @@ def read_pilot(meta: RunMeta, history: History) -> Pilot:
 
 def join_pilots(pilots: Sequence[Pilot]) -> Pilot:
     """Seeds of one setting. The hardware and the price are the first one's."""
-    first, rates = pilots[0], [pilot.steps_per_s for pilot in pilots if pilot.steps_per_s]
-    doubts = list(max(pilots, key=lambda pilot: len(pilot.doubts)).doubts)  # seeds have much the same ones
+    first = pilots[0]
+    rates = [pilot.steps_per_s for pilot in pilots if pilot.steps_per_s]
+    most_doubtful = max(pilots, key=lambda pilot: len(pilot.doubts))  # seeds have much the same doubts
+    doubts = list(most_doubtful.doubts)
     if len({(pilot.gpus, pilot.price_per_hour, pilot.currency) for pilot in pilots}) > 1:
         doubts.append(f"the pilots differ in their GPUs or their price; the plan takes those of {first.name}")
     name = ", ".join(pilot.name for pilot in pilots)
@@ -73,8 +78,9 @@ def size_by_target(pilots: Sequence[tuple[RunMeta, History]], target: float) -> 
     """The steps that the pilots spent for each one that reached `target`. Raises `ValueError` if that is unknown."""
     if not pilots:
         raise ValueError("--target-return needs a pilot run")
-    if blind := [meta.name for meta, history in pilots if not history.curve.points]:
-        raise ValueError(f"the pilot {blind[0]} recorded no returns; give --steps")
+    for meta, history in pilots:
+        if not history.curve.points:
+            raise ValueError(f"the pilot {meta.name} recorded no returns; give --steps")
     attempts = Attempts(Attempt.of(history.curve, history.totals(), target) for _, history in pilots)
     if not attempts.reached:
         highs = [history.curve.highs[-1].mean for _, history in pilots if history.curve.highs]
@@ -105,9 +111,12 @@ def _too_short(steady: Sequence[Window]) -> Iterator[str]:
     short = "the pilot is too short to trust"
     if not steady:
         yield f"{short}: it ended during warm-up, so its rate is not that of training"
-    elif (seconds := steady[0].wall_ns / 1e9) < MIN_PILOT_S:
+        return
+    seconds = steady[0].wall_ns / 1e9
+    updates = steady[0].updates
+    if seconds < MIN_PILOT_S:
         yield f"{short}: {seconds:.1f} s after warm-up; run it for {MIN_PILOT_S} s or more"
-    elif 0 < (updates := steady[0].updates) < MIN_PILOT_UPDATES:
+    elif 0 < updates < MIN_PILOT_UPDATES:
         yield f"{short}: {updates} updates after warm-up; run it for {MIN_PILOT_UPDATES} or more"
 
 
@@ -115,10 +124,12 @@ def _drift(series: Sequence[Window]) -> Iterator[str]:
     if len(series) < 6:  # with fewer, the halves differ by where the updates happen to fall
         return
     middle = len(series) // 2
-    early, late = (steps_per_s([add_windows(half)]) or 0.0 for half in (series[:middle], series[middle:]))
+    early = steps_per_s([add_windows(series[:middle])]) or 0.0
+    late = steps_per_s([add_windows(series[middle:])]) or 0.0
     if max(early, late) > MAX_DRIFT * min(early, late):
         change = f"{abs(late / early - 1):.0%} " if early else ""
-        yield f"the pilot's rate is not steady: its second half was {change}{'slower' if late < early else 'faster'}"
+        direction = "slower" if late < early else "faster"
+        yield f"the pilot's rate is not steady: its second half was {change}{direction}"
 
 
 def _unseen(meta: RunMeta, total: Window) -> Iterator[str]:
@@ -141,7 +152,8 @@ def make_plan(
     currency: str | None,
 ) -> dict[str, Any]:
     """The pilot supplies what is `None`. Without a pilot a run holds one GPU. Raises `ValueError` without a rate."""
-    steps, warnings = sizing.steps, list(sizing.doubts)
+    steps = sizing.steps
+    warnings = list(sizing.doubts)
     if pilot is not None:
         if rate is None:
             rate = pilot.steps_per_s
@@ -160,7 +172,8 @@ def make_plan(
         raise ValueError(f"{cause} give --steps-per-s")
     if gpus is None:
         gpus = pilot.gpus if pilot else 1
-    runs, ideal_hours = seeds * configs, steps / rate / 3600
+    runs = seeds * configs
+    ideal_hours = steps / rate / 3600
 
     def with_margin(amount: float) -> dict[str, float]:
         return {"low": amount * margin[0], "high": amount * margin[1]}
@@ -172,7 +185,7 @@ def make_plan(
         "wall_hours": with_margin(runs * ideal_hours),
         "gpu_hours": with_margin(runs * ideal_hours * gpus) if gpus else None,
         "cost": None if price_per_hour is None else with_margin(runs * ideal_hours * price_per_hour),
-        "currency": None if price_per_hour is None else currency or None,
+        "currency": currency if currency and price_per_hour is not None else None,
         "pilot": pilot.name if pilot else None,
         "steps": steps,
         "to_target": sizing.to_target,

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 from rlprof_tracking.accounting.usage import group_name
@@ -21,27 +21,32 @@ _HOURS = {
 
 
 def print_plan(plan: Mapping[str, Any]) -> None:
-    ends = ("low", "high")
-    rows = [
-        ("one run", *(_hours(plan["hours_per_run"][end]) for end in ends)),
-        ("all runs, one after another", *(_hours(plan["wall_hours"][end]) for end in ends)),
-    ]
-    if plan["gpu_hours"]:
-        label = f"GPU hours, {_counted(plan['gpus'], 'GPU')} a run"
-        rows.append((label, *(number(plan["gpu_hours"][end]) for end in ends)))
-    if plan["cost"]:
-        price = f"{plan['price_per_hour']:g} {plan['currency'] or ''}".rstrip()
-        rows.append((f"cost, at {price} an hour", *(f"{plan['cost'][end]:,.2f}" for end in ends)))
     out = console()
+    runs = _counted(plan["runs"], "run")
     grid = f"{_counted(plan['seeds'], 'seed')} x {_counted(plan['configs'], 'configuration')}"
-    out.print(f"{_counted(plan['runs'], 'run')} ({grid}) of {plan['steps']:,} steps.", style="bold", soft_wrap=True)
+    out.print(f"{runs} ({grid}) of {plan['steps']:,} steps.", style="bold", soft_wrap=True)
     if goal := plan["to_target"]:
         pilots = f"{goal['reached_runs']} of {_counted(goal['runs'], 'pilot')} got there"
         out.print(f"That is what a return of {goal['target_return']:g} took; {pilots}.", soft_wrap=True)
     pace = f"At {number(plan['steps_per_s'])} steps/s one run ideally takes {_hours(plan['ideal_hours_per_run'])}."
-    out.print(printable(pace + (f" Pilot: {plan['pilot']}." if plan["pilot"] else "")), soft_wrap=True)
+    pilot = f" Pilot: {plan['pilot']}." if plan["pilot"] else ""
+    out.print(printable(pace + pilot), soft_wrap=True)
     out.print()
-    out.print(table(["", *(f"{end} (x{plan['margin'][end]:g})" for end in ends)], rows))
+    margin = plan["margin"]
+    out.print(table(["", f"low (x{margin['low']:g})", f"high (x{margin['high']:g})"], _plan_rows(plan)))
+
+
+def _plan_rows(plan: Mapping[str, Any]) -> Iterator[tuple[str, str, str]]:
+    def row(label: str, key: str, as_text: Callable[[float], str]) -> tuple[str, str, str]:
+        return label, as_text(plan[key]["low"]), as_text(plan[key]["high"])
+
+    yield row("one run", "hours_per_run", _hours)
+    yield row("all runs, one after another", "wall_hours", _hours)
+    if plan["gpu_hours"]:
+        yield row(f"GPU hours, {_counted(plan['gpus'], 'GPU')} a run", "gpu_hours", number)
+    if plan["cost"]:
+        price = f"{plan['price_per_hour']:g} {plan['currency'] or ''}".rstrip()
+        yield row(f"cost, at {price} an hour", "cost", "{:,.2f}".format)
 
 
 def _hours(hours: float) -> str:
@@ -49,7 +54,8 @@ def _hours(hours: float) -> str:
 
 
 def print_usage(usage: Mapping[str, Any]) -> None:
-    out, total = console(), usage["total"]
+    out = console()
+    total = usage["total"]
     out.print(table(*_cells(usage)))
     out.print()
     named = {group_name(group["value"]): group for group in usage["groups"]} or {"(all)": total}
@@ -78,13 +84,18 @@ def _learning_line(usage: Mapping[str, Any], groups: Mapping[str, Mapping[str, A
 
 def compute_statement(usage: Mapping[str, Any]) -> str:
     """As Markdown."""
-    lines = ["## Compute", "", _escape(" ".join([*_sentences(usage["total"]), *_gaps(usage)])), ""]
+    paragraph = " ".join([*_sentences(usage["total"]), *_gaps(usage)])
+    lines = ["## Compute", "", _escape(paragraph), ""]
     lines += [f"- {_escape(_machine(kind))}" for kind in usage["total"]["hardware"]]
     if usage["groups"]:
         headings, rows = _cells(usage)
-        head, *body = (f"| {' | '.join(map(_escape, row))} |" for row in (headings, *rows))
-        lines += ["", head, "|---|" + "--:|" * (len(headings) - 1), *body]
+        alignment = "|---|" + "--:|" * (len(headings) - 1)
+        lines += ["", _markdown_row(headings), alignment, *map(_markdown_row, rows)]
     return "\n".join(lines)
+
+
+def _markdown_row(cells: Sequence[str]) -> str:
+    return f"| {' | '.join(map(_escape, cells))} |"
 
 
 def _cells(usage: Mapping[str, Any]) -> tuple[list[str], list[list[str]]]:
@@ -94,16 +105,12 @@ def _cells(usage: Mapping[str, Any]) -> tuple[list[str], list[list[str]]]:
     headings = [usage["by"] or "", "runs", "seeds", *(_HOURS[name] for name in hours)]
     headings += [f"cost {currency}".rstrip() for currency in currencies]
     named = [(group_name(group["value"]), group) for group in usage["groups"]]
-    rows = [
-        [
-            name,
-            f"{group['runs']:,}",
-            str(group.get("seeds", ABSENT)),
-            *(number(group.get(amount)) for amount in hours),
-            *(_money(group.get("cost", {}).get(currency)) for currency in currencies),
-        ]
-        for name, group in (*named, ("(all)", total))
-    ]
+    rows = []
+    for name, group in (*named, ("(all)", total)):
+        row = [name, f"{group['runs']:,}", str(group.get("seeds", ABSENT))]
+        row += [number(group.get(amount)) for amount in hours]
+        row += [_money(group.get("cost", {}).get(currency)) for currency in currencies]
+        rows.append(row)
     return headings, rows
 
 
@@ -128,13 +135,15 @@ def _sentences(total: Mapping[str, Any]) -> Iterator[str]:
     if "gpu_hours" in total:
         idle = f" ({number(total['idle_gpu_hours'])} measured as idle)" if "idle_gpu_hours" in total else ""
         used.insert(0, f"{number(total['gpu_hours'])} GPU hours{idle}")
-    steps, hours = _counted(total["env_steps"], "environment step"), number(total["wall_hours"])
+    steps = _counted(total["env_steps"], "environment step")
+    hours = number(total["wall_hours"])
     yield f"Together they made {steps} in {hours} hours of wall time and used {_listed(used)}."
     if "energy_kwh" in total:
         measured = _counted(total["runs_with_energy"], "run")
         yield f"The GPUs drew {number(total['energy_kwh'])} kWh, measured in {measured}."
     if "cost" in total:
-        yield f"The cost was {_listed([f'{_money(cost)} {name}'.rstrip() for name, cost in total['cost'].items()])}."
+        costs = [f"{_money(cost)} {currency}".rstrip() for currency, cost in total["cost"].items()]
+        yield f"The cost was {_listed(costs)}."
 
 
 def _gaps(usage: Mapping[str, Any]) -> Iterator[str]:
@@ -149,11 +158,12 @@ def _gaps(usage: Mapping[str, Any]) -> Iterator[str]:
 
 
 def _machine(kind: Mapping[str, Any]) -> str:
-    cores, hours = f"{kind['cpu_cores']:g} CPU core{'' if kind['cpu_cores'] == 1 else 's'}", kind["wall_hours"]
-    used = f"{_counted(kind['runs'], 'run')}, {number(hours)} hours"
+    cores = "1 CPU core" if kind["cpu_cores"] == 1 else f"{kind['cpu_cores']:g} CPU cores"
+    used = f"{_counted(kind['runs'], 'run')}, {number(kind['wall_hours'])} hours"
     if "gpu_hours" not in kind:
         return f"{cores}, no GPU: {used}"
-    gpus = " × ".join(str(part) for part in (kind["gpu_count"], kind["gpu_model"] or "GPU of unknown model") if part)
+    model = kind["gpu_model"] or "GPU of unknown model"
+    gpus = f"{kind['gpu_count']} × {model}" if kind["gpu_count"] else model
     return f"{gpus} with {cores}: {used}, {number(kind['gpu_hours'])} GPU hours"
 
 
@@ -168,4 +178,6 @@ def _counted(count: int, noun: str) -> str:
 
 def _listed(items: Sequence[str]) -> str:
     """As in "a, b and c"."""
-    return " and ".join(filter(None, (", ".join(items[:-1]), *items[-1:])))
+    if len(items) < 2:
+        return "".join(items)
+    return f"{', '.join(items[:-1])} and {items[-1]}"

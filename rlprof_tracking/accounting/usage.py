@@ -1,4 +1,4 @@
-"""What many runs used together."""
+"""`rlprof usage`: what many runs used together, in all and for each value of a tag."""
 
 from __future__ import annotations
 
@@ -40,7 +40,8 @@ def add_up_usage(runs: Sequence[RunUsage], by: str | None, target: float | None)
     groups: defaultdict[str | None, list[RunUsage]] = defaultdict(list)
     if by is not None:
         for run in runs:
-            groups[str(run.meta.tags[by]) if by in run.meta.tags else None].append(run)
+            value = str(run.meta.tags[by]) if by in run.meta.tags else None
+            groups[value].append(run)
     values = sorted(groups, key=lambda value: (value is None, value))
     total = _total(runs)
     attempts = {group_name(value): _attempts(groups[value]) for value in values}
@@ -78,7 +79,8 @@ def _total(runs: Sequence[RunUsage]) -> dict[str, Any]:
     if "energy_kwh" in total:
         total["runs_with_energy"] = sum("energy_kwh" in report for report in reports)
     costs = [_costs(report) for report in reports]
-    if currencies := sorted({currency for cost in costs for currency in cost}):
+    currencies = sorted({currency for cost in costs for currency in cost})
+    if currencies:
         total["cost"] = {currency: math.fsum(cost.get(currency, 0) for cost in costs) for currency in currencies}
     seeds = [str(run.meta.settings["seed"]) for run in runs if "seed" in run.meta.settings]
     total.update(

@@ -1,4 +1,4 @@
-"""The two public functions on plain arrays."""
+"""The two public functions on plain arrays: utilisation by phase, and the cost of each env wrapper."""
 
 from __future__ import annotations
 
@@ -41,7 +41,8 @@ def track_gpu_utilization(
             raise ValueError(
                 f"{argument} has {length} values, but {len(times)} timestamps_ms make {len(times) - 1} intervals"
             )
-    _refuse("timestamps_ms", times, np.r_[False, times[1:] < times[:-1]], "is earlier than the one before it")
+    goes_back = np.r_[False, times[1:] < times[:-1]]
+    _refuse("timestamps_ms", times, goes_back, "is earlier than the one before it")
     _refuse("gpu_util_pct", utils, (utils < 0) | (utils > 100), "is outside 0-100")
     total = float(times[-1] - times[0])
     if total == 0:

@@ -60,7 +60,8 @@ class ReadingSums:
         grow = len(phases) + 1 - self._products.shape[1]
         self._products = np.pad(self._products, ((0, 0), (0, grow), (0, grow)))
         usable = (read_s >= times_s[0] + _MODELS[0][0]) & (read_s <= times_s[-1])
-        read_s, util_pct = read_s[usable], util_pct[usable]
+        read_s = read_s[usable]
+        util_pct = util_pct[usable]
         if len(read_s) < 2:
             return {}
         rows = [np.vstack([util_pct, _shares(times_s, cumulative_s, read_s, *model)]) for model in _MODELS]
@@ -101,7 +102,8 @@ def _shares(times_s: Floats, cumulative_s: Floats, read_s: Floats, period: float
 
 
 def _residual(products: Floats) -> float:
-    gram, xy = products[1:, 1:], products[0, 1:]
+    gram = products[1:, 1:]
+    xy = products[0, 1:]
     ridge = np.diag(1e-4 * gram.sum(axis=1) + 1e-9)
     return float(products[0, 0] - xy @ np.linalg.solve(gram + ridge, xy))
 

@@ -56,8 +56,10 @@ def _traced_phases(window: Window) -> list[str]:
 
 def _slowdown(window: Window, phase: str) -> float:
     """How many times longer a traced call took than an untraced one."""
-    calls, wall = window.gpu_trace.get(f"calls/{phase}", 0), window.gpu_trace[f"wall/{phase}"]
-    other_calls, other_wall = window.phase_calls.get(phase, 0) - calls, window.phase_ns[phase] - wall
+    calls = window.gpu_trace.get(f"calls/{phase}", 0)
+    wall = window.gpu_trace[f"wall/{phase}"]
+    other_calls = window.phase_calls.get(phase, 0) - calls
+    other_wall = window.phase_ns[phase] - wall
     if min(calls, other_calls, other_wall) <= 0:
         return 1.0
     ratio = (wall / calls) / (other_wall / other_calls)
@@ -66,7 +68,8 @@ def _slowdown(window: Window, phase: str) -> float:
 
 def trace_report(window: Window) -> dict[str, Any]:
     """What the traced stretches held, and what they cost."""
-    trace, phases = window.gpu_trace, _traced_phases(window)
+    trace = window.gpu_trace
+    phases = _traced_phases(window)
     traced = sum(trace[f"wall/{name}"] for name in phases)
     untraced = sum(trace[f"wall/{name}"] / _slowdown(window, name) for name in phases)
     return {

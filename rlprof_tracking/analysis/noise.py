@@ -53,7 +53,8 @@ def batches(windows: Sequence[Window]) -> list[Window]:
 
 def ratio_noise(amounts: Sequence[float], steps: Sequence[float]) -> Noise | None:
     """The noise of `sum(amounts) / sum(steps)`, from one pair for each batch."""
-    count, total = len(steps), sum(steps)
+    count = len(steps)
+    total = sum(steps)
     if count < MIN_WINDOWS or not total:
         return None
     ratio = sum(amounts) / total
@@ -117,7 +118,8 @@ class Gap(NamedTuple):
 
 def gap(sample: Scatter, baseline: Scatter, comparisons: int = 1, elsewhere: Noise | None = None) -> Gap:
     """How far `sample` lies above `baseline`. Two single runs are judged by the `run_to_run` noise seen `elsewhere`."""
-    size, pair = sample.centre - baseline.centre, (sample, baseline)
+    size = sample.centre - baseline.centre
+    pair = (sample, baseline)
     pooled = run_to_run(pair) or elsewhere
     if pooled is None:
         if sample.within is None or baseline.within is None:

@@ -14,6 +14,8 @@ from rlprof_tracking.records import keys
 from rlprof_tracking.records.meta import RunMeta
 
 _COMPARISONS = {">": operator.gt, ">=": operator.ge, "<": operator.lt, "<=": operator.le}
+_RULE = re.compile(r"([^<>=]+)([<>]=?)([^<>=]+)")
+_MAX_LENGTH = 500
 _FAMILIES = (*keys.PHASE_FAMILIES, keys.LAYER_FAMILY)
 _SHARES = (
     "idle_fraction_pct", "avg_util_pct", "cpu_util_pct", "gpu_idle_fraction_pct", "avg_gpu_util_pct", "waiting_pct",
@@ -38,17 +40,18 @@ class Rule:
 
 def parse_rule(text: object) -> Rule:
     """Raises `ValueError` that names what is wrong, and the nearest valid key."""
-    match = re.fullmatch(r"([^<>=]+)([<>]=?)([^<>=]+)", text) if isinstance(text, str) and len(text) < 500 else None
+    match = _RULE.fullmatch(text) if isinstance(text, str) and len(text) < _MAX_LENGTH else None
     if match is None:
         raise ValueError(f"the rule {text!r:.100} is not KEY, one of > >= < <=, NUMBER, like 'idle_fraction_pct > 60'")
-    key, comparison, number = (group.strip() for group in match.groups())
+    key, comparison, number = map(str.strip, match.groups())
     try:
         threshold = float(number.removesuffix("%"))
     except ValueError:
         threshold = math.nan
     if not math.isfinite(threshold):
         raise ValueError(f"the rule {text!r} ends in {number!r}, which is not a number")
-    return Rule(" ".join(match.string.split()), _checked_key(key.removeprefix(keys.PREFIX)), comparison, threshold)
+    tidy_text = " ".join(match.string.split())
+    return Rule(tidy_text, _checked_key(key.removeprefix(keys.PREFIX)), comparison, threshold)
 
 
 def _checked_key(key: str) -> str:
@@ -63,16 +66,25 @@ def _checked_key(key: str) -> str:
         raise ValueError(f"unknown key {key!r}; write roles/<{'|'.join(keys.ROLES)}>/<{'|'.join(keys.ROLE_KEYS)}>")
     family, _, subject = name.rpartition("/")
     if family in _FAMILIES and subject:
-        # Users name phases freely, so only a near miss of one of ours counts as a typo. Quotes overrule that.
-        near = difflib.get_close_matches(subject.lower(), keys.PHASES, 1, 0.82) if family != keys.LAYER_FAMILY else []
-        if near and subject not in keys.PHASES and subject[0] not in "\"'":
-            raise ValueError(
-                f"unknown key {key!r}; did you mean '{family}/{near[0]}'? "
-                f'For a phase of your own, write {family}/"{subject}"'
-            )
+        if family != keys.LAYER_FAMILY:
+            _check_phase(key, family, subject)
         return scope + family + "/" + keys.safe_name(subject.strip("\"'"))
-    known = [*keys.WINDOW_KEYS, *keys.RUN_KEYS, *(f"{item}/{subject if family else 'env_step'}" for item in _FAMILIES)]
-    raise ValueError(f"unknown key {key!r}; did you mean '{difflib.get_close_matches(name, known, 1, 0)[0]}'?")
+    example = subject if family else "env_step"
+    known = [*keys.WINDOW_KEYS, *keys.RUN_KEYS, *(f"{each}/{example}" for each in _FAMILIES)]
+    (nearest,) = difflib.get_close_matches(name, known, n=1, cutoff=0)
+    raise ValueError(f"unknown key {key!r}; did you mean '{nearest}'?")
+
+
+def _check_phase(key: str, family: str, phase: str) -> None:
+    """Users name phases freely, so only a near miss of one of ours counts as a typo. Quotes overrule that."""
+    if phase in keys.PHASES or phase[0] in "\"'":
+        return
+    near = difflib.get_close_matches(phase.lower(), keys.PHASES, n=1, cutoff=0.82)
+    if near:
+        raise ValueError(
+            f"unknown key {key!r}; did you mean '{family}/{near[0]}'? "
+            f'For a phase of your own, write {family}/"{phase}"'
+        )
 
 
 def why_useless(rule: Rule, meta: RunMeta, cpu_util_pct: float | None) -> str | None:
@@ -85,7 +97,8 @@ def why_useless(rule: Rule, meta: RunMeta, cpu_util_pct: float | None) -> str | 
     most_util = 100 / meta.cores if meta.cores else 100
     best = {"idle_fraction_pct": 100 - most_util, "avg_util_pct": most_util, "cpu_util_pct": most_util}.get(name)
     fears_idleness = rule.comparison.startswith(">") == (name == "idle_fraction_pct")
-    if best is not None and fears_idleness and rule.is_breached(best) and cpu_util_pct <= 1.2 * most_util:
+    uses_one_thread = cpu_util_pct <= 1.2 * most_util
+    if best is not None and fears_idleness and uses_one_thread and rule.is_breached(best):
         return (
             f"will fire however fast the code is: one thread leaves {100 - most_util:.0f} % of {meta.cores:g} cores "
             "idle. On a CPU, use 'max_speedup > 1.5' or 'slowdown_pct > 30'"
@@ -96,7 +109,8 @@ def why_useless(rule: Rule, meta: RunMeta, cpu_util_pct: float | None) -> str | 
 def check_run(rules: Sequence[Rule], metrics: Mapping[str, float], texts: Mapping[str, str]) -> list[dict[str, Any]]:
     """Each rule against the figures of a whole run."""
     if texts:  # a run that was measured spent no time in the phases that it never entered
-        metrics = {**{f"time_fraction_pct/{phase}": 0.0 for phase in keys.PHASES}, **metrics}
+        no_time = {f"time_fraction_pct/{phase}": 0.0 for phase in keys.PHASES}
+        metrics = {**no_time, **metrics}
     results = []
     for rule in rules:
         value = metrics.get(rule.key.removeprefix("run/"))

@@ -88,7 +88,8 @@ def main(argv: Sequence[str] | None = None) -> int:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 0
     except (ValueError, OSError, ImportError) as error:
-        print("rlprof:", printable(" ".join(str(error).split())), file=sys.stderr)
+        one_line = " ".join(str(error).split())
+        print("rlprof:", printable(one_line), file=sys.stderr)
         return 2
     except KeyboardInterrupt:
         if argv[:1] == ["run"]:  # it is the script's

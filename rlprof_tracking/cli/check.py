@@ -1,4 +1,4 @@
-"""`rlprof check`."""
+"""`rlprof check`: applies alert rules to a stored run, and exits with status 1 if one is breached."""
 
 from __future__ import annotations
 
@@ -20,7 +20,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def execute(args: argparse.Namespace) -> int:
     rules = [parse_rule(text) for text in args.rule]
     run = load_run(args.run)
-    results = check_run(rules, *run_metrics(run.meta, run.history))
+    metrics, texts = run_metrics(run.meta, run.history)
+    results = check_run(rules, metrics, texts)
     breached = any(result["breached"] for result in results)
     if args.json:
         print_json({"passed": not breached, "rules": results})

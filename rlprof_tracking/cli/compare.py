@@ -47,7 +47,7 @@ def execute(args: argparse.Namespace) -> int:
     comparison = compare_runs(runs, args.by, target)
     comparison = {"verdict": verdict(comparison), **comparison, "notes": [*sources.notes, *comparison["notes"]]}
     # Within one group a check of groups could never fail.
-    checked = comparison["groups" if len(comparison["groups"]) > 1 else "runs"]
+    checked = comparison["groups"] if len(comparison["groups"]) > 1 else comparison["runs"]
     slower = {} if limit is None else slower_runs(checked, limit)
     if args.html is not None:
         args.html.parent.mkdir(parents=True, exist_ok=True)

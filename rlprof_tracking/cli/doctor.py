@@ -1,4 +1,4 @@
-"""`rlprof doctor`."""
+"""`rlprof doctor`: says what can be measured on this machine, and with `--gpu` checks the GPU's figures."""
 
 from __future__ import annotations
 

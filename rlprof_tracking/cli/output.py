@@ -1,4 +1,4 @@
-"""Printing a command's result."""
+"""How every command prints JSON and warnings."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""`rlprof plan`."""
+"""`rlprof plan`: the hours and cost of an experiment, from pilot runs or from a rate."""
 
 from __future__ import annotations
 
@@ -47,8 +47,9 @@ def execute(args: argparse.Namespace) -> int:
         sizing = size_by_target(pilots, target)
     else:
         raise ValueError("--steps or --target-return is required (see rlprof plan --help)")
+    seeds = [read_pilot(meta, history) for meta, history in pilots]
     plan = make_plan(
-        join_pilots([read_pilot(*pilot) for pilot in pilots]) if pilots else None,
+        join_pilots(seeds) if seeds else None,
         sizing=sizing,
         seeds=args.seeds,
         configs=args.configs,

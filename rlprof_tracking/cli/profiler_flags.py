@@ -1,4 +1,4 @@
-"""The profiler's options as command-line flags."""
+"""The profiler's options as command-line flags, for `rlprof run` and `rlprof sweep`."""
 
 from __future__ import annotations
 
@@ -38,7 +38,8 @@ def add_profiler_flags(parser: argparse.ArgumentParser) -> None:
 def profiler_options(args: argparse.Namespace) -> dict[str, Any]:
     """The options that were given. The webhook comes from the environment, since others can read a command line."""
     options = {name: getattr(args, name) for name in _PLAIN}
-    options.update(device=args.device, alert_webhook=os.environ.get("RLPROF_ALERT_WEBHOOK") or None)
+    options["device"] = args.device
+    options["alert_webhook"] = os.environ.get("RLPROF_ALERT_WEBHOOK") or None
     if args.tracker:
         options["trackers"] = [name for names in args.tracker for name in names.split(",") if name != "none"]
     limits = {name: getattr(args, f"budget_{name}") for name in _BUDGETS}

@@ -10,7 +10,8 @@ from decimal import Decimal
 _QUANTITY = re.compile(r"((?:\d+\.?\d*|\.\d+)(?:e[+-]?\d{1,3})?)([kmbg]?)", re.ASCII)
 _SUFFIXES = {"": 1, "k": 10**3, "m": 10**6, "b": 10**9, "g": 10**9}
 #: Within these, no product or ratio of a few quantities overflows.
-_LEAST, _MOST = Decimal("1e-12"), Decimal("1e18")
+_LEAST = Decimal("1e-12")
+_MOST = Decimal("1e18")
 
 
 def _parse(text: str) -> Decimal:
@@ -28,19 +29,22 @@ def amount(text: str) -> float:
 
 
 def positive_amount(text: str) -> float:
-    if not (value := amount(text)):
+    value = amount(text)
+    if not value:
         raise ArgumentTypeError("must be above 0")
     return value
 
 
 def count(text: str) -> int:
-    if (value := _parse(text)) != int(value):
+    value = _parse(text)
+    if value != int(value):
         raise ArgumentTypeError(f"{text!r} is not a whole number")
     return int(value)
 
 
 def positive_count(text: str) -> int:
-    if not (value := count(text)):
+    value = count(text)
+    if not value:
         raise ArgumentTypeError("must be 1 or more")
     return value
 

@@ -1,4 +1,4 @@
-"""`rlprof sweep`."""
+"""`rlprof sweep`: runs a script with each combination of some settings, and says which was best."""
 
 from __future__ import annotations
 
@@ -28,7 +28,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def execute(args: argparse.Namespace) -> int:
-    template = args.command[args.command[:1] == ["--"] :]
+    template = args.command[1:] if args.command[:1] == ["--"] else args.command
     if template in ([], ["-m"]):
         raise ValueError("name a script or -m MODULE after --")
     combinations = combine(args.set, template, args.repeats)
@@ -36,7 +36,8 @@ def execute(args: argparse.Namespace) -> int:
         if script != "-m" and not Path(script).is_file():
             raise ValueError(f"there is no script {script!r}; after -- comes the script itself, with no interpreter")
     options = profiler_options(args)
-    conditions = [args.device, args.gpu_trace, options["budget"].limits() if "budget" in options else None]
+    limits = options["budget"].limits() if "budget" in options else None
+    conditions = [args.device, args.gpu_trace, limits]
     options.setdefault("run_name", sweep_name(template, conditions))
     sweep = Sweep(check_options(options).run_dir, list(_flags_for_runs(args)), args.timeout_s)
     with locked(sweep.path):
@@ -54,7 +55,9 @@ def _flags_for_runs(args: argparse.Namespace) -> Iterator[str]:
     parser = argparse.ArgumentParser(add_help=False)
     add_profiler_flags(parser)
     for action in parser._actions:
-        flag, given = action.option_strings[0], getattr(args, action.dest)
+        flag = action.option_strings[0]
+        given = getattr(args, action.dest)
         if given is not None and action.dest not in ("log_dir", "run_name"):
-            for value in given if isinstance(given, list) else [given]:
+            values = given if isinstance(given, list) else [given]
+            for value in values:
                 yield flag if action.nargs == 0 else f"{flag}={value}"

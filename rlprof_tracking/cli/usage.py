@@ -1,4 +1,4 @@
-"""`rlprof usage`."""
+"""`rlprof usage`: the hours and cost of all the runs under some folders."""
 
 from __future__ import annotations
 

@@ -35,9 +35,10 @@ def capabilities() -> list[dict[str, Any]]:
         _trace(),
     ]
     for what, distributions, extra in _OPTIONAL:
-        found = next(filter(None, map(_installed, distributions)), None)
+        versions = [_installed(distribution) for distribution in distributions]
+        found = next(filter(None, versions), None)
         rows.append((what, bool(found), found or f"not installed; it comes with the extra [{extra}]"))
-    return [dict(zip(("what", "available", "detail"), row, strict=True)) for row in rows]
+    return [{"what": what, "available": available, "detail": detail} for what, available, detail in rows]
 
 
 def _installed(distribution: str) -> str | None:
@@ -55,11 +56,19 @@ def _gpus() -> Iterator[tuple[str, bool, str]]:
                 yield "GPU utilisation", False, str(gpu.problem)
             gpu.close()
             return
-        util, name = gpu.util_pct(), gpu.facts.get("name") or "GPU"
-        state = gpu.problem if util is None else f"{util} % now" + ", shared with another process" * gpu.is_shared()
+        util = gpu.util_pct()
+        name = gpu.facts.get("name") or "GPU"
+        if util is None:
+            state = str(gpu.problem)
+        elif gpu.is_shared():
+            state = f"{util} % now, shared with another process"
+        else:
+            state = f"{util} % now"
         yield f"{gpu.device} utilisation", util is not None, f"{name}: {state}"
-        for what, reading in (("memory", gpu.memory_bytes()), ("energy", gpu.energy_mj())):
-            yield f"{gpu.device} {what}", reading is not None, "NVML does not report it" if reading is None else "NVML"
+        readings = {"memory": gpu.memory_bytes(), "energy": gpu.energy_mj()}
+        for what, reading in readings.items():
+            detail = "NVML does not report it" if reading is None else "NVML"
+            yield f"{gpu.device} {what}", reading is not None, detail
         gpu.close()
 
 

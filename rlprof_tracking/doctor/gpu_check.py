@@ -5,7 +5,7 @@ from __future__ import annotations
 import statistics
 import tempfile
 import time
-from typing import Any
+from typing import Any, NamedTuple
 
 from rlprof_tracking.analysis.phases import percent
 from rlprof_tracking.measure.gpu import kineto
@@ -13,13 +13,21 @@ from rlprof_tracking.profiler import Profiler
 
 DUTY = {"env_step": 0.0, "inference": 0.3, "update": 0.9}
 _SLICE_MS = 2.0
-#: Title, slices in a phase, iterations, and whether to trace.
-_SCENARIOS = (
-    ("NVML, phases of 2 s", 1000, 3, False),
-    ("NVML, phases of 2 ms", 1, 1500, False),
-    ("trace, phases of 2 ms", 1, 1000, True),
-)
 _TOLERANCE_PCT = 5.0
+
+
+class _Scenario(NamedTuple):
+    title: str
+    slices: int  #: in each phase
+    iterations: int
+    traced: bool
+
+
+_SCENARIOS = (
+    _Scenario("NVML, phases of 2 s", slices=1000, iterations=3, traced=False),
+    _Scenario("NVML, phases of 2 ms", slices=1, iterations=1500, traced=False),
+    _Scenario("trace, phases of 2 ms", slices=1, iterations=1000, traced=True),
+)
 
 
 class Kernels:
@@ -32,7 +40,8 @@ class Kernels:
             raise ImportError("doctor --gpu needs torch with CUDA") from None
         if not torch.cuda.is_available():
             raise ValueError(f"doctor --gpu needs a GPU, and torch {torch.__version__} sees none")
-        self._torch, self._ordinal = torch, torch.device(device).index or 0
+        self._torch = torch
+        self._ordinal = torch.device(device).index or 0
         if self._ordinal >= torch.cuda.device_count():
             raise ValueError(f"there is no {device}: torch sees {torch.cuda.device_count()} GPUs")
         torch.cuda.set_device(self._ordinal)
@@ -79,7 +88,8 @@ def check_gpu(device: str) -> dict[str, Any]:
     kernels = Kernels(device)
     before = kernels.launch_us()
     scenarios = [_scenario(kernels, device, *scenario) for scenario in _SCENARIOS]
-    after, during = kernels.launch_us(), kernels.launch_us(traced=True)
+    after = kernels.launch_us()
+    during = kernels.launch_us(traced=True)
     return {
         "gpu": kernels.name,
         "scenarios": scenarios,
@@ -91,7 +101,8 @@ def check_gpu(device: str) -> dict[str, Any]:
 
 
 def _scenario(kernels: Kernels, device: str, title: str, slices: int, iterations: int, traced: bool) -> dict[str, Any]:
-    busy, wall = dict.fromkeys(DUTY, 0.0), dict.fromkeys(DUTY, 0.0)
+    busy = dict.fromkeys(DUTY, 0.0)
+    wall = dict.fromkeys(DUTY, 0.0)
     with tempfile.TemporaryDirectory() as folder:
         with Profiler(trackers=[], log_dir=folder, device=device, gpu_trace=traced, verbose=0) as prof:
             for _ in range(iterations):
@@ -107,11 +118,14 @@ def _scenario(kernels: Kernels, device: str, title: str, slices: int, iterations
         _row(phase, percent(busy[phase], wall[phase]), summary["phase_stats"][phase], must_resolve) for phase in DUTY
     ]
     if not traced:  # starting the profiler stalls the loop, which the truth leaves out
-        rows.append(_row("all", percent(sum(busy.values()), sum(wall.values())), summary, must_resolve=True))
+        truth_pct = percent(sum(busy.values()), sum(wall.values()))
+        rows.append(_row("all", truth_pct, summary, must_resolve=True))
     return {"title": title, "rows": rows, "notes": summary["notes"]}
 
 
 def _row(phase: str, truth_pct: float, figures: dict[str, Any], must_resolve: bool) -> dict[str, Any]:
-    util, error = figures["avg_util_pct"], figures.get("util_error_pct")
-    ok = not must_resolve if util is None else abs(util - truth_pct) <= max(error or 0.0, _TOLERANCE_PCT)
+    util = figures["avg_util_pct"]
+    error = figures.get("util_error_pct")
+    tolerance = max(error or 0.0, _TOLERANCE_PCT)
+    ok = not must_resolve if util is None else abs(util - truth_pct) <= tolerance
     return {"phase": phase, "truth_pct": truth_pct, "avg_util_pct": util, "util_error_pct": error, "ok": ok}

@@ -16,7 +16,7 @@ def print_check(check: dict[str, Any]) -> None:
     out = console()
     for scenario in check["scenarios"]:
         rows = [
-            (row["phase"], *(pct(row[key]) for key in ("truth_pct", "avg_util_pct", "util_error_pct")), _mark(row))
+            (row["phase"], pct(row["truth_pct"]), pct(row["avg_util_pct"]), pct(row["util_error_pct"]), _mark(row))
             for row in scenario["rows"]
         ]
         out.print()
@@ -24,7 +24,8 @@ def print_check(check: dict[str, Any]) -> None:
         for note in scenario["notes"]:
             out.print(printable(f"Note: {note}."))
     launch = f"a tiny kernel costs the host {number(check['launch_us'], 'us')}"
-    during, after = check["slowdown_during_trace_pct"], check["slowdown_after_trace_pct"]
+    during = check["slowdown_during_trace_pct"]
+    after = check["slowdown_after_trace_pct"]
     slowdown = f"{during:+.0f} % during a trace, {after:+.0f} % after"
     out.print(f"\n{printable(check['gpu'])}: {launch}; {slowdown}.")
     out.print("Passed." if check["passed"] else "FAILED: do not trust the marked figures on this machine.")

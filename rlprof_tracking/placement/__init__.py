@@ -64,12 +64,10 @@ def measure_costs(
     Returns:
         The content of the cost file.
     """
-    max_error, seconds = _amount("max_error", max_error), _amount("seconds_per_option", seconds_per_option)
-    modules = isinstance(subject, Mapping)
-    named = (
-        modules and subject and all(isinstance(n, str) and n and isinstance(o, Operation) for n, o in subject.items())
-    )
-    if not (named or hasattr(subject, "policy")):
+    max_error = _amount("max_error", max_error)
+    seconds = _amount("seconds_per_option", seconds_per_option)
+    is_modules = _is_operations(subject)
+    if not is_modules and not hasattr(subject, "policy"):
         raise TypeError("measure_costs takes a Stable-Baselines3 model, or a dict from names to Operation")
     if path is not None:
         Path(path).parent.mkdir(parents=True, exist_ok=True)
@@ -82,9 +80,11 @@ def measure_costs(
     bench = Bench(find_units(devices), seconds, notes=[])
     units = {name: capacity_mib(device) for name, device in bench.units.items()}
     # A loss may draw on the device of the sample batch, which need not be one of those measured.
-    in_use = [torch.device("cuda", index) for index in range(torch.cuda.device_count()) if torch.cuda.is_initialized()]
-    with random_state_kept({*bench.units.values(), *in_use}), torch.inference_mode(False), torch.enable_grad():
-        if modules:
+    may_draw = set(bench.units.values())
+    if torch.cuda.is_initialized():
+        may_draw |= {torch.device("cuda", index) for index in range(torch.cuda.device_count())}
+    with random_state_kept(may_draw), torch.inference_mode(False), torch.enable_grad():
+        if is_modules:
             from rlprof_tracking.placement.module_costs import measure_modules
 
             ops, edges = measure_modules(subject, bench)
@@ -92,7 +92,7 @@ def measure_costs(
             from rlprof_tracking.placement.sb3_costs import measure_sb3
 
             ops, edges = measure_sb3(subject, bench)
-    framework = "torch" if modules else "sb3"
+    framework = "torch" if is_modules else "sb3"
     content = Costs(units, tuple(ops), tuple(edges), max_error, framework, tuple(bench.notes)).to_json()
     if path is not None:
         Path(path).write_text(json.dumps(content, indent=2, allow_nan=False) + "\n", encoding="utf-8")
@@ -116,7 +116,14 @@ def run_placed(choice: Mapping[str, str], module: Any, *inputs: Any) -> Any:
     """
     from rlprof_tracking.placement.apply import parse_choice, run_module
 
-    return run_module(*parse_choice(choice), module, inputs)
+    device, precision = parse_choice(choice)
+    return run_module(device, precision, module, inputs)
+
+
+def _is_operations(subject: object) -> bool:
+    if not isinstance(subject, Mapping) or not subject:
+        return False
+    return all(name and isinstance(name, str) and isinstance(value, Operation) for name, value in subject.items())
 
 
 def _amount(name: str, value: object) -> float:

@@ -86,5 +86,6 @@ def run_module(device: torch.device, precision: str, module: torch.nn.Module, in
     if any(tensor.device != device for tensor in (*module.parameters(), *module.buffers())):
         move_module(module, device)
     home = next((tensor.device for tensor in tensors_in(inputs)), device)
-    outputs = call_in(precision, device, module, *map_tensors(lambda tensor: tensor.to(device), inputs))
+    moved = map_tensors(lambda tensor: tensor.to(device), inputs)
+    outputs = call_in(precision, device, module, *moved)
     return map_tensors(lambda tensor: tensor.to(home), outputs)

@@ -93,28 +93,32 @@ def placed_model(model: Any, placement: Mapping[str, Mapping[str, str]]) -> Iter
     check_model(model)
     if not isinstance(placement, Mapping) or placement.keys() != {"inference", "update"}:
         raise ValueError("the placement of an SB3 model must have the two operations 'inference' and 'update'")
-    inference, update = parse_choice(placement["inference"]), parse_choice(placement["update"])
-    home, train, excluded = model.policy.device, model.train, model._excluded_save_params
-    precision = inference[1]
+    inference_device, inference_precision = parse_choice(placement["inference"])
+    update_device, update_precision = parse_choice(placement["update"])
+    home = model.policy.device
+    own_train = model.train
+    own_excluded = model._excluded_save_params
+    precision = inference_precision
 
-    def placed_train(*args: Any, **kwargs: Any) -> Any:
+    def train(*args: Any, **kwargs: Any) -> Any:
         nonlocal precision
-        move_model(model, update[0])
-        precision = update[1]
+        move_model(model, update_device)
+        precision = update_precision
         try:
-            return train(*args, **kwargs)
+            return own_train(*args, **kwargs)
         finally:
-            precision = inference[1]
-            move_model(model, inference[0])
+            precision = inference_precision
+            move_model(model, inference_device)
+
+    def excluded_from_saving() -> list[str]:
+        """model.save pickles the model's attributes, and a checkpoint must load without this package."""
+        return [*own_excluded(), "train", "_excluded_save_params"]
 
     with ExitStack() as stack:
         stack.callback(prepare_update, model, home)
-        prepare_update(model, update[0])
-        move_model(model, inference[0])
+        prepare_update(model, update_device)
+        move_model(model, inference_device)
         stack.enter_context(autocast_networks(model, lambda: precision))
-        stack.enter_context(replaced(model, "train", placed_train))
-        # model.save pickles the model's attributes, and a checkpoint must load without this package.
-        stack.enter_context(
-            replaced(model, "_excluded_save_params", lambda: [*excluded(), "train", "_excluded_save_params"])
-        )
+        stack.enter_context(replaced(model, "train", train))
+        stack.enter_context(replaced(model, "_excluded_save_params", excluded_from_saving))
         yield

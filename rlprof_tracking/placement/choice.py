@@ -58,7 +58,9 @@ def place(costs: Costs, timeout_s: float = math.inf) -> Placement:
     problem = Problem(usable, capacities, costs.edges)
 
     # These are small, and go first so that a hard problem cannot use up their time.
-    solutions, single_unit_ms, obstacles = [], dict[str, float | None].fromkeys(costs.units), {}
+    solutions = []
+    single_unit_ms: dict[str, float | None] = dict.fromkeys(costs.units)
+    obstacles = {}
     for unit in costs.units:
         there = {op: [each for each in every if each.unit == unit] for op, every in problem.candidates.items()}
         if missing := [op for op, candidates in there.items() if not candidates]:
@@ -77,11 +79,13 @@ def place(costs: Costs, timeout_s: float = math.inf) -> Placement:
         optimal = False
     else:
         optimal = mixed is not None and all(solution.optimal for solution in (*solutions, mixed))
-        solutions += [mixed] if mixed else []
+        if mixed:
+            solutions.append(mixed)
     if not solutions:
         raise ValueError(f"no placement is possible: {explain(problem, deadline)}")
 
-    chosen = min((solution.chosen for solution in solutions), key=lambda each: _time_ms(costs, each))  # a tie: one unit
+    # A tie goes to the first, and so to a single unit.
+    chosen = min(solutions, key=lambda solution: _time_ms(costs, solution.chosen)).chosen
     return Placement(
         chosen=chosen,
         time_ms=_time_ms(costs, chosen),
@@ -98,7 +102,8 @@ def _transfers_ms(costs: Costs, chosen: Mapping[str, Candidate]) -> list[float]:
 
 
 def _time_ms(costs: Costs, chosen: Mapping[str, Candidate]) -> float:
-    return math.fsum([*(candidate.time_ms for candidate in chosen.values()), *_transfers_ms(costs, chosen)])
+    operations_ms = [candidate.time_ms for candidate in chosen.values()]
+    return math.fsum(operations_ms + _transfers_ms(costs, chosen))
 
 
 def _accurate(option: Option, max_error: float | None) -> bool:
@@ -143,9 +148,13 @@ def _undominated(candidates: Sequence[Candidate], capacities: Mapping[str, float
     def uses(candidate: Candidate) -> float:
         return candidate.uses if candidate.unit in capacities else 0.0
 
+    def rank(candidate: Candidate) -> tuple[float, float, float]:
+        error = math.inf if candidate.error is None else candidate.error
+        return candidate.time_ms, uses(candidate), error
+
     kept = []
     least_uses: dict[str, float] = {}
-    for candidate in sorted(candidates, key=lambda c: (c.time_ms, uses(c), math.inf if c.error is None else c.error)):
+    for candidate in sorted(candidates, key=rank):
         if uses(candidate) < least_uses.get(candidate.unit, math.inf):
             least_uses[candidate.unit] = uses(candidate)
             kept.append(candidate)

@@ -19,10 +19,12 @@ def explain(problem: Problem, deadline: float) -> str:
             for op, candidates in problem.candidates.items()
             if all(candidate.unit == unit for candidate in candidates)
         }
-        if (need := exact_sum(bound.values())) > exact_sum([capacity]):
+        need = exact_sum(bound.values())
+        if need > exact_sum([capacity]):
+            names = _listed(repr(op) for op, uses in bound.items() if uses)
             return (
                 f"unit {unit!r} has capacity {capacity:.15g}, but the operations that can run nowhere else "
-                f"({_listed(repr(op) for op, uses in bound.items() if uses)}) use at least {float(need):.15g}"
+                f"({names}) use at least {float(need):.15g}"
             )
 
     def feasible(limits: Sequence[_Limit]) -> bool:
@@ -34,13 +36,15 @@ def explain(problem: Problem, deadline: float) -> str:
     units = [f"{unit!r} ({problem.capacities[unit]:.15g})" for unit in conflict if isinstance(unit, str)]
     edges = [edge for edge in conflict if isinstance(edge, Edge)]
     if len(conflict) == len(edges) == 1:
-        source, target = edges[0].source, edges[0].target
+        source = edges[0].source
+        target = edges[0].target
         return (
             f"the edge from {source!r} to {target!r} lists no pair of units that they can use: {source!r} can run on "
             f"{_units_of(problem, source)} and {target!r} on {_units_of(problem, target)}"
         )
     in_capacity = f"the capacity of {_listed(units)}"
-    on_edges = f"the pairs of units listed for {_listed(f'the edge from {e.source!r} to {e.target!r}' for e in edges)}"
+    edge_names = [f"the edge from {edge.source!r} to {edge.target!r}" for edge in edges]
+    on_edges = f"the pairs of units listed for {_listed(edge_names)}"
     if units and edges:
         return f"the operations do not fit into {in_capacity} with only {on_edges}"
     return f"the operations do not fit into {in_capacity}" if units else f"{on_edges} contradict each other"
@@ -52,7 +56,8 @@ def _least_conflict(
     """Those of `limits` that it takes to make the feasible `kept` infeasible, found by halving."""
     if len(limits) <= 1:
         return limits
-    first, second = limits[: len(limits) // 2], limits[len(limits) // 2 :]
+    first = limits[: len(limits) // 2]
+    second = limits[len(limits) // 2 :]
     if not feasible(kept + first):
         return _least_conflict(kept, first, feasible)
     needed = _least_conflict(kept + first, second, feasible)

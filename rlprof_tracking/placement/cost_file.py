@@ -1,4 +1,4 @@
-"""Reading and checking a cost file."""
+"""Reads a cost file, which may be written by hand, and names the place of any mistake in it."""
 
 from __future__ import annotations
 
@@ -49,7 +49,8 @@ def read_costs(path: Path, warnings: list[str]) -> Costs:
         # As floats, integers of any length are checked by their size alone.
         document = parse_json(read_text(path, warnings), parse_int=float, object_pairs_hook=_without_repeats)
         ignored: dict[str, str] = {}
-        file = msgspec.convert(_known(document, inspect.type_info(_File), "$", ignored), _File)
+        known = _known(document, inspect.type_info(_File), "$", ignored)
+        file = msgspec.convert(known, _File)
         warnings += [f"the key {key!r:.60} of `{where}` is ignored" for key, where in ignored.items()]
         costs = _costs(file)
     except ValueError as error:
@@ -118,7 +119,8 @@ def _pair(key: str, units: Units, where: str) -> tuple[str, str]:
     entry = f"{where}: {key!r:.60}"
     # A unit's own name may hold a ">".
     splits = [(key[:at], key[at + 1 :]) for at, char in enumerate(key[:1000]) if char == ">"]
-    for candidates in (splits, [(first.strip(), second.strip()) for first, second in splits]):
+    without_spaces = [(first.strip(), second.strip()) for first, second in splits]
+    for candidates in (splits, without_spaces):
         pairs = [pair for pair in candidates if units.keys() >= set(pair)]
         if len(pairs) > 1:
             raise ValueError(f"{entry} can be read as two different pairs; rename a unit")
@@ -128,9 +130,11 @@ def _pair(key: str, units: Units, where: str) -> tuple[str, str]:
 
 
 def _doubts(costs: Costs) -> Iterable[str]:
-    for option in (option for op in costs.ops for option in op.options):
-        if option.uses is None and costs.units[option.unit] is not None and not option.overflow:
-            yield f"an option on {option.unit!r:.60} has no uses, so it takes none of that unit's capacity"
+    for op in costs.ops:
+        for option in op.options:
+            has_capacity = costs.units[option.unit] is not None
+            if has_capacity and option.uses is None and not option.overflow:
+                yield f"an option on {option.unit!r:.60} has no uses, so it takes none of that unit's capacity"
     for edge in costs.edges:
         for pair, ms in edge.ms.items():
             if pair[0] == pair[1] and ms:

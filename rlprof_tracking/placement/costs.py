@@ -62,7 +62,10 @@ class Costs:
     notes: tuple[str, ...] = ()  #: what could not be measured, and why
 
     def to_json(self) -> dict[str, Any]:
-        ops = [asdict(op) | {"options": [_stated(vars(each)) for each in op.options]} for op in self.ops]
+        ops = []
+        for op in self.ops:
+            options = [_stated(asdict(option)) for option in op.options]
+            ops.append({"name": op.name, "calls": op.calls, "options": options})
         edges = [
             {
                 "from": edge.source,

@@ -26,7 +26,9 @@ _DRAWS = {
 @contextmanager
 def random_state_kept(devices: Iterable[torch.device]) -> Iterator[None]:
     """Puts back the global generators of Python, NumPy, torch on the CPU and torch on `devices`."""
-    python, numpy, cpu = random.getstate(), np.random.get_state(legacy=False), torch.get_rng_state()
+    python = random.getstate()
+    numpy = np.random.get_state(legacy=False)
+    cpu = torch.get_rng_state()
     others = {device: getattr(torch, device.type).get_rng_state(device) for device in devices if device.type != "cpu"}
     try:
         yield
@@ -48,7 +50,9 @@ class DrawsInFp32(TorchDispatchMode):  # type: ignore[misc]
         if name.rstrip("_") not in _DRAWS or dtype not in HALF_DTYPES or "out" in kwargs:
             return func(*args, **kwargs)
         wide = map_tensors(lambda tensor: tensor.float() if tensor.dtype in HALF_DTYPES else tensor, args)
-        drawn = func(*wide, **(kwargs | {"dtype": torch.float32} if "dtype" in kwargs else kwargs))
+        if "dtype" in kwargs:
+            kwargs = {**kwargs, "dtype": torch.float32}
+        drawn = func(*wide, **kwargs)
         if name.endswith("_"):
             return args[0].copy_(drawn)
         return map_tensors(lambda tensor: tensor.to(dtype) if tensor.is_floating_point() else tensor, drawn)
@@ -72,5 +76,7 @@ def drop_patches(*copies: object) -> None:
     """Removes functions that were put over the copies' methods, as by a profiler: they would call the originals."""
     for owner in copies:
         for name, value in list(vars(owner).items()):
-            if inspect.isfunction(getattr(type(owner), name, None)) and getattr(value, "__self__", None) is not owner:
+            hides_a_method = inspect.isfunction(getattr(type(owner), name, None))
+            is_bound_to_copy = getattr(value, "__self__", None) is owner
+            if hides_a_method and not is_bound_to_copy:
                 del vars(owner)[name]

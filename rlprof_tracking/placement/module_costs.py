@@ -1,4 +1,4 @@
-"""The costs of operations that are plain torch modules."""
+"""Measures the costs of operations that are plain torch modules, each on a copy."""
 
 from __future__ import annotations
 
@@ -86,7 +86,8 @@ def _edges(operations: Mapping[str, Operation], ops: Mapping[str, Op], bench: Be
                 travelling.setdefault(pair, []).append(tensor)
     edges = []
     for (source, target), tensors in travelling.items():
-        load = torch.nn.ParameterList(torch.nn.Parameter(each.detach().clone(), each.requires_grad) for each in tensors)
+        copies = [torch.nn.Parameter(tensor.detach().clone(), tensor.requires_grad) for tensor in tensors]
+        load = torch.nn.ParameterList(copies)
         if any(operation.loss for operation in operations.values()):
             for weight in load:  # gradients travel with their weights
                 weight.grad = torch.zeros_like(weight) if weight.requires_grad else None

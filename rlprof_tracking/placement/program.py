@@ -26,7 +26,10 @@ _RESCALE_ABOVE = 100
 # HiGHS can miss the optimum when some options fill a capacity to within its tolerance of 1e-6. So it counts a capacity
 # in whole steps, at most this many. Uses are rounded down, which loses no placement, and its answer is then checked.
 _CAPACITY_STEPS = 200_000
-_OPTIMAL, _OUT_OF_TIME, _INFEASIBLE = 0, 1, 2  # SciPy's statuses
+# SciPy's statuses.
+_OPTIMAL = 0
+_OUT_OF_TIME = 1
+_INFEASIBLE = 2
 
 
 @dataclass(frozen=True)
@@ -96,7 +99,7 @@ class _Program:
         self.costs: list[float] = []
         self._capacities = problem.capacities
         self._options: list[tuple[str, Candidate]] = []
-        self._rows: list[tuple[dict[int, float], float, float]] = []
+        self._rows: list[tuple[dict[int, float], float, float]] = []  # factors by column, and the bounds of their sum
         self._columns: dict[str, dict[str, list[int]]] = {}  # by operation and unit
         for op, candidates in problem.candidates.items():
             self._add_op(op, candidates)
@@ -105,7 +108,8 @@ class _Program:
         between = defaultdict(list)
         for edge in problem.edges:
             if edge.source != edge.target:
-                between[min(edge.source, edge.target), max(edge.source, edge.target)].append(edge)
+                first, second = sorted((edge.source, edge.target))
+                between[first, second].append(edge)
         for (first, second), edges in between.items():
             self._add_edges(first, second, edges)
 
@@ -128,7 +132,8 @@ class _Program:
 
     def _add_capacity(self, unit: str, capacity: float) -> None:
         if capacity == 0:
-            self._rows.append(({column: 1.0 for column, use in self._uses(unit).items() if use}, -math.inf, 0))
+            need_room = {column: 1.0 for column, use in self._uses(unit).items() if use}
+            self._rows.append((need_room, -math.inf, 0))
             return
         room = exact_sum([capacity])
         # A whole multiple of a power of ten, so that round figures are not rounded at all.
@@ -144,7 +149,8 @@ class _Program:
                 times = [e.time_ms(here, there) if e.source == first else e.time_ms(there, here) for e in edges]
                 if None not in times:
                     allowed[here, there] = math.fsum(filter(None, times))
-        pairs = dict(zip(allowed, self._add_costs(list(allowed.values())), strict=True))
+        pair_columns = self._add_costs(list(allowed.values()))
+        pairs = dict(zip(allowed, pair_columns, strict=True))
         for end, op in enumerate((first, second)):
             for unit, columns in self._columns[op].items():
                 row = {column: 1.0 for pair, column in pairs.items() if pair[end] == unit}
@@ -164,11 +170,12 @@ class _Program:
             rows, lower, upper = zip(*self._rows, strict=True)
             entries = [(value, index, column) for index, row in enumerate(rows) for column, value in row.items()]
             values, *positions = zip(*entries, strict=True)
+            matrix = csc_matrix((values, positions), (len(rows), len(costs)))
             result = milp(
                 costs,
                 integrality=1,
                 bounds=Bounds(0, usable),
-                constraints=LinearConstraint(csc_matrix((values, positions), (len(rows), len(costs))), lower, upper),
+                constraints=LinearConstraint(matrix, lower, upper),
                 options={"mip_rel_gap": 0, "time_limit": max(deadline - time.monotonic(), 0)},
             )
             if result.status not in (_OPTIMAL, _OUT_OF_TIME, _INFEASIBLE):

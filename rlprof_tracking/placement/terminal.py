@@ -70,7 +70,8 @@ def print_placement(placement: Placement, costs: Costs) -> None:
     ]
     out.print(table(("everything on", "time", "predicted gain"), alone))
     if placement.rejected:
-        out.print("\nRejected" + (":" if costs.max_error is None else f" (max_error {costs.max_error:g}):"))
+        bound = "" if costs.max_error is None else f" (max_error {costs.max_error:g})"
+        out.print(f"\nRejected{bound}:")
     for op, option in placement.rejected[:_MOST_REJECTED]:
         why = "overflow" if option.overflow else f"error {_error(option.error, absent='not measured')}"
         out.print(printable(f"  {op} on {option.unit} in {option.precision}: {why}"), soft_wrap=True)

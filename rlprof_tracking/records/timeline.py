@@ -1,4 +1,4 @@
-"""A bounded sample of raw intervals, spread over the run: the content of `intervals.csv`."""
+"""A bounded sample of the phases' raw intervals, spread over the run: the content of `intervals.csv`."""
 
 from __future__ import annotations
 
@@ -35,7 +35,9 @@ class Timeline:
         stretches = [*self.stretches, stretch]
         if len(stretches) > MAX_STRETCHES:
             starts = [item[0].start_ms for item in stretches]
-            del stretches[min(range(1, len(starts) - 1), key=lambda index: starts[index + 1] - starts[index - 1])]
+            inner = range(1, len(starts) - 1)
+            most_crowded = min(inner, key=lambda index: starts[index + 1] - starts[index - 1])
+            del stretches[most_crowded]
         self.stretches = stretches
 
     def to_csv(self) -> str:
@@ -46,7 +48,8 @@ class Timeline:
             for start, end, phase, util in stretch:
                 # Safe names hold no = + or @, which leaves "-" to be mistaken for a formula.
                 name = f"'{phase}" if phase.startswith("-") else phase
-                writer.writerow((f"{start:.4f}", f"{end:.4f}", name, "" if util is None else f"{util:.1f}"))
+                util_text = "" if util is None else f"{util:.1f}"
+                writer.writerow((f"{start:.4f}", f"{end:.4f}", name, util_text))
         return out.getvalue()
 
     @classmethod
@@ -56,9 +59,11 @@ class Timeline:
         for line in text.splitlines()[1:]:
             try:
                 start, end, phase, util = line.split(",")
-                interval = Interval(float(start), float(end), phase.removeprefix("'"), float(util) if util else None)
+                util_pct = float(util) if util else None
+                interval = Interval(float(start), float(end), phase.removeprefix("'"), util_pct)
             except ValueError:
                 continue
-            if 0 <= interval.start_ms <= interval.end_ms < math.inf and 0 <= (interval.util_pct or 0) <= 100:
+            is_in_order = 0 <= interval.start_ms <= interval.end_ms < math.inf
+            if is_in_order and (util_pct is None or 0 <= util_pct <= 100):
                 intervals.append(interval)
         return cls(intervals)

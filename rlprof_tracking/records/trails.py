@@ -15,7 +15,7 @@ COLLECTING = "garbage collection"
 
 
 class Trail(NamedTuple):
-    """The way from a phase to one line, and on into the libraries."""
+    """A sampled stack as it is stored: from the phase to the line that is blamed, and on into the libraries."""
 
     phase: str
     part: str  #: the env layer, or the part of the phase; empty for neither
@@ -40,5 +40,6 @@ class Stall(NamedTuple):
 
 
 def longest(stalls: list[Stall], count: int = 20) -> list[Stall]:
+    """Longest first. Of a stall that was stored several times, only its whole length counts."""
     whole = {stall.began_ns: stall for stall in sorted(stalls)}
     return sorted(whole.values(), reverse=True)[:count]

@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import math
 from bisect import bisect_left
+from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from itertools import accumulate, pairwise
+from itertools import accumulate, groupby, pairwise
 from typing import Any, NamedTuple
 
 from rlprof_tracking.analysis.figures import gpu_util, steps_per_s
@@ -76,21 +77,34 @@ def over_time(
     if not windows:
         return None
     edges = _edges(windows)
-    warmups: list[Mark] = []
-    for index, window in enumerate(windows):
-        if window.warmup:
-            start = warmups.pop().x if index and windows[index - 1].warmup else edges[index]
-            warmups.append(Mark(start, edges[index + 1] - start, "warm-up"))
-    closed = [window.unix_ms for window in windows]
-    times = [alert["unix_ms"] for alert in alerts if isinstance(alert.get("unix_ms"), int)]
-    alerted = {min(bisect_left(closed, time), len(windows) - 1) for time in times}
     return OverTime(
-        _bands(windows, colours),
-        _lines(whole_windows(windows)),
-        warmups,
-        [(edges[index] + edges[index + 1]) / 2 for index in sorted(alerted)],
-        time_ticks(sum(window.wall_ns for window in windows) / 1e6),
+        bands=_bands(windows, colours),
+        lines=_lines(whole_windows(windows)),
+        warmups=_warmups(windows, edges),
+        alerts=_alert_places(windows, edges, alerts),
+        ticks=time_ticks(sum(window.wall_ns for window in windows) / 1e6),
     )
+
+
+def _warmups(windows: Sequence[Window], edges: Sequence[float]) -> list[Mark]:
+    marks = []
+    for is_warmup, group in groupby(range(len(windows)), lambda index: windows[index].warmup):
+        if is_warmup:
+            indices = list(group)
+            left = edges[indices[0]]
+            right = edges[indices[-1] + 1]
+            marks.append(Mark(left, right - left, "warm-up"))
+    return marks
+
+
+def _alert_places(
+    windows: Sequence[Window], edges: Sequence[float], alerts: Iterable[Mapping[str, Any]]
+) -> list[float]:
+    """The middle of each window in which an alert fired."""
+    closed_ms = [window.unix_ms for window in windows]
+    fired_ms = [alert["unix_ms"] for alert in alerts if isinstance(alert.get("unix_ms"), int)]
+    indices = {min(bisect_left(closed_ms, ms), len(windows) - 1) for ms in fired_ms}
+    return [(edges[index] + edges[index + 1]) / 2 for index in sorted(indices)]
 
 
 def _edges(windows: Sequence[Window]) -> list[float]:
@@ -100,22 +114,22 @@ def _edges(windows: Sequence[Window]) -> list[float]:
 
 def _bands(windows: Sequence[Window], colours: Mapping[str, str]) -> list[Band]:
     """Stacked, the largest at the bottom."""
-    totals: dict[str, int] = {}
+    totals: Counter[str] = Counter()
     for window in windows:
-        for name, ns in window.phase_ns.items():
-            totals[name] = totals.get(name, 0) + ns
-    ranked = sorted((name for name in totals if totals[name]), key=lambda name: -totals[name])
+        totals.update(window.phase_ns)
+    ranked = [name for name, ns in totals.most_common() if ns]
     shown = [name for name in ranked if name in colours][:_MAX_BANDS]
     labels = short_labels(ranked[: _MAX_BANDS + 1] + shown, _MAX_LABEL)
     groups = [(labels[name], colours[name], [name]) for name in shown]
     if rest := [name for name in ranked if name not in shown]:
-        groups.append((labels[rest[0]] if len(rest) == 1 else f"{len(rest)} more phases", REST_COLOUR, rest))
-    edges, floor, bands = _edges(windows), [100.0] * len(windows), []
+        label = labels[rest[0]] if len(rest) == 1 else f"{len(rest)} more phases"
+        groups.append((label, REST_COLOUR, rest))
+    edges = _edges(windows)
+    floor = [100.0] * len(windows)
+    bands = []
     for label, colour, names in groups:
-        roof = [
-            y - percent(sum(window.phase_ns.get(name, 0) for name in names), window.wall_ns)
-            for y, window in zip(floor, windows, strict=True)
-        ]
+        heights = [_share_pct(window, names) for window in windows]
+        roof = [y - height for y, height in zip(floor, heights, strict=True)]
         there = [f"V{y:.1f}H{x:.2f}" for y, x in zip(roof, edges[1:], strict=True)]
         back = [f"V{y:.1f}H{x:.2f}" for y, x in zip(floor, edges[:-1], strict=True)]
         bands.append(Band(label, colour, ["M0 100", *there, *reversed(back), "Z"]))
@@ -123,15 +137,22 @@ def _bands(windows: Sequence[Window], colours: Mapping[str, str]) -> list[Band]:
     return bands
 
 
+def _share_pct(window: Window, phases: Sequence[str]) -> float:
+    return percent(sum(window.phase_ns.get(phase, 0) for phase in phases), window.wall_ns)
+
+
 def _lines(windows: Sequence[Window]) -> list[Plot]:
-    lines, edges = [], _edges(windows)
+    lines = []
+    edges = _edges(windows)
     on_gpu = any(window.gpu_held_ns for window in windows)
     utils = [gpu_util(window) if on_gpu else _cpu_util(window) for window in windows]
     if any(util is not None for util in utils):
         lines.append(Plot(f"{'GPU' if on_gpu else 'CPU'} utilisation", "100 %", _steps(edges, utils, 100)))
-    name, rates = "Env steps per second", [steps_per_s([window]) or 0.0 for window in windows]
+    name = "Env steps per second"
+    rates = [steps_per_s([window]) or 0.0 for window in windows]
     if not any(rates):
-        name, rates = "Updates per second", [window.updates / window.wall_ns * 1e9 for window in windows]
+        name = "Updates per second"
+        rates = [window.updates / window.wall_ns * 1e9 for window in windows]
     if any(rates):
         top = _round_up(max(rates), (1, 1.5, 2, 3, 4, 5, 6, 8, 10))
         lines.append(Plot(name, _plain(top), _steps(edges, rates, top)))
@@ -144,7 +165,8 @@ def _cpu_util(window: Window) -> float | None:
 
 def _steps(edges: Sequence[float], values: Sequence[float | None], top: float) -> list[str]:
     """A stepped line, with a gap where a value is unknown."""
-    path, drawing = [], False
+    path = []
+    drawing = False
     for (left, right), value in zip(pairwise(edges), values, strict=True):
         if value is not None:
             y = 100 - min(percent(value, top), 100)
@@ -163,17 +185,29 @@ def _plain(value: float) -> str:
 
 
 def time_ticks(span_ms: float) -> list[Tick]:
-    units = (("h", 3_600_000), ("min", 60_000), ("s", 1000))
-    unit, size = next(((unit, size) for unit, size in units if span_ms >= 3 * size), ("ms", 1))
-    span = span_ms / size
-    return [Tick(percent(value, span), f"{_plain(value)} {unit}" if value else "0") for value in _marks(span, 6)]
+    unit, unit_ms = _unit_for(span_ms, {"h": 3_600_000, "min": 60_000, "s": 1000, "ms": 1})
+    span = span_ms / unit_ms
+    ticks = []
+    for value in _marks(span, 6):
+        label = f"{_plain(value)} {unit}" if value else "0"
+        ticks.append(Tick(percent(value, span), label))
+    return ticks
 
 
 def even_ticks(span: float) -> list[Tick]:
     """Fewer than for times, since the labels can be long."""
-    suffix, size = next(((suffix, size) for suffix, size in (("M", 1e6), ("k", 1e3)) if span >= 3 * size), ("", 1))
-    labels = {value: f"{value / size:,.10f}".rstrip("0").rstrip(".") + suffix for value in _marks(span, 4)}
-    return [Tick(percent(value, span), label if value else "0") for value, label in labels.items()]
+    suffix, size = _unit_for(span, {"M": 1e6, "k": 1e3, "": 1})
+    ticks = []
+    for value in _marks(span, 4):
+        digits = f"{value / size:,.10f}".rstrip("0").rstrip(".")
+        ticks.append(Tick(percent(value, span), digits + suffix if value else "0"))
+    return ticks
+
+
+def _unit_for(span: float, sizes: Mapping[str, float]) -> tuple[str, float]:
+    """The first unit of which the span has three, or else the last."""
+    units = list(sizes.items())
+    return next(((unit, size) for unit, size in units if span >= 3 * size), units[-1])
 
 
 def _marks(span: float, most: int) -> list[float]:
@@ -187,15 +221,18 @@ def stretches(timeline: Timeline, shares_pct: Mapping[str, float], colours: Mapp
     candidates = [stretch for stretch in timeline.stretches if stretch and stretch[-1].end_ms > stretch[0].start_ms]
     # Ties go to the middle of the run, which is more typical than its start or its end.
     middle = len(candidates) // 2
-    candidates = [candidates[index] for index in sorted(range(len(candidates)), key=lambda i: abs(i - middle))]
-    unseen, chosen = dict(shares_pct), list[list[Interval]]()
+    from_middle = sorted(range(len(candidates)), key=lambda index: abs(index - middle))
+    candidates = [candidates[index] for index in from_middle]
+    unseen = dict(shares_pct)
+    chosen: list[list[Interval]] = []
 
-    def news_pct(stretch: Sequence[Interval]) -> int:
-        return round(sum(unseen.get(name, 0.0) for name in {interval.phase for interval in stretch}))
+    def unseen_pct(stretch: Sequence[Interval]) -> int:
+        phases = {interval.phase for interval in stretch}
+        return round(sum(unseen.get(phase, 0.0) for phase in phases))
 
     while candidates and len(chosen) < _MAX_STRETCHES:
-        best = max(candidates, key=news_pct)
-        if chosen and news_pct(best) < 10:
+        best = max(candidates, key=unseen_pct)
+        if chosen and unseen_pct(best) < 10:
             break
         chosen.append(best[:MAX_STRETCH_INTERVALS])
         for interval in best:
@@ -210,8 +247,11 @@ def _stretch(intervals: Sequence[Interval], colours: Mapping[str, str], labels: 
     span = intervals[-1].end_ms - start
     lanes: dict[str, list[Mark]] = {}
     for begin, end, phase, util in intervals:
-        title = duration(end - begin) + ("" if util is None else f" at {number(util)} % utilisation")
-        lanes.setdefault(phase, []).append(Mark(percent(begin - start, span), percent(end - begin, span), title))
+        title = duration(end - begin)
+        if util is not None:
+            title += f" at {number(util)} % utilisation"
+        mark = Mark(percent(begin - start, span), percent(end - begin, span), title)
+        lanes.setdefault(phase, []).append(mark)
     longest = sorted(lanes, key=lambda name: -sum(mark.width for mark in lanes[name]))
     shown = [Lane(labels[name], colours.get(name, REST_COLOUR), lanes[name]) for name in longest[:_MAX_LANES]]
     if rest := longest[_MAX_LANES:]:

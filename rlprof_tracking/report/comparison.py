@@ -8,8 +8,17 @@ from typing import Any, NamedTuple
 
 from rlprof_tracking.report.comparison_verdict import cause_text, step_name, times, verdict
 from rlprof_tracking.report.labels import short_labels
-from rlprof_tracking.report.spending import HEADINGS, reached_runs, spent_figure
-from rlprof_tracking.report.text import ABSENT, console, number, pct, printable, table
+from rlprof_tracking.report.text import (
+    ABSENT,
+    SPENDING_HEADINGS,
+    console,
+    number,
+    pct,
+    printable,
+    reached_runs,
+    spent_figure,
+    table,
+)
 
 _NOISE = {True: "beyond noise", False: "within noise", None: "noise unknown"}
 _UNREACHED = {False: "never", None: "unknown"}
@@ -26,8 +35,10 @@ class TextTable(NamedTuple):
     def in_pieces(self, most: int) -> Iterator[TextTable]:
         """Each with the first column and at most so many of the others."""
         for start in range(1, len(self.headings), most):
-            headings, *rows = ([row[0], *row[start : start + most]] for row in (self.headings, *self.rows))
-            is_last = start + most >= len(self.headings)
+            end = start + most
+            headings = [self.headings[0], *self.headings[start:end]]
+            rows = [[row[0], *row[start:end]] for row in self.rows]
+            is_last = end >= len(self.headings)
             yield TextTable(headings, rows, self.notes if is_last else ())
 
 
@@ -35,7 +46,8 @@ class ComparisonTables:
     """Of the result of `compare_groups`; `runs` and `settings` need that of `compare_runs`."""
 
     def __init__(self, comparison: Mapping[str, Any]) -> None:
-        self._comparison, self._groups = comparison, comparison["groups"]
+        self._comparison = comparison
+        self._groups = comparison["groups"]
         self._rate = "updates_per_s" if comparison["unit"] == "update" else "steps_per_s"
         self.labels = short_labels((group["name"] for group in self._groups), _MAX_LABEL)
         self.has_repeats = any(group["runs"] > 1 for group in self._groups)
@@ -44,7 +56,8 @@ class ComparisonTables:
         self.subject = "group" if self.has_repeats else "run"
 
     def speed(self) -> TextTable:
-        headings = [self.subject, "runs", self._rate.replace("_per_", "/"), "speed-up", "95 % range", "difference"]
+        rate = self._rate.replace("_per_", "/")
+        headings = [self.subject, "runs", rate, "speed-up", "95 % range", "difference", "idle", "bottleneck"]
         rows = [
             [
                 self.labels[group["name"]],
@@ -58,17 +71,20 @@ class ComparisonTables:
             ]
             for index, group in enumerate(self._groups)
         ]
-        whole = [[*headings, "idle", "bottleneck"], *rows]
-        headings, *rows = whole if self.has_repeats else [[row[0], *row[2:]] for row in whole]
+        if not self.has_repeats:
+            for row in (headings, *rows):
+                del row[1]  # the count of runs
         return TextTable(headings, rows)
 
     def causes(self) -> list[str]:
         """Of each difference from the first group. With two groups the verdict has said it."""
         if len(self._groups) < 3:
             return []
-        first, lines = self._groups[0]["name"], []
+        first = self._groups[0]["name"]
+        lines = []
         for group in self._groups:
-            if (cause := group["cause"]) and group["beyond_noise"]:
+            cause = group["cause"]
+            if cause and group["beyond_noise"]:
                 faster = group["name"] if cause["slower"] == first else first
                 slower = self.labels[cause["slower"]]
                 lines.append(f"Beside {self.labels[faster]}, {slower} {cause_text(cause, self._comparison)}.")
@@ -88,58 +104,70 @@ class ComparisonTables:
         rows = [[self.run_labels[run["name"]], self.labels[run["group"]], number(run[self._rate])] for run in runs]
         if any(run["episode_return"] is not None for run in runs):
             headings.append("last return")
-            rows = [[*row, number(run["episode_return"])] for row, run in zip(rows, runs, strict=True)]
+            for row, run in zip(rows, runs, strict=True):
+                row.append(number(run["episode_return"]))
         if best := self._comparison["cheapest"]:
             measure = best["measure"]
             currency = next(group["to_target"]["currency"] for group in self._groups if group["name"] == best["name"])
-            headings.append(f"{HEADINGS[measure]} to {self._comparison['target_return']:g}")
-            outcomes = (_outcome({**run["to_target"], "currency": currency}, measure) for run in runs)
-            rows = [[*row, outcome] for row, outcome in zip(rows, outcomes, strict=True)]
+            headings.append(f"{SPENDING_HEADINGS[measure]} to {self._comparison['target_return']:g}")
+            for row, run in zip(rows, runs, strict=True):
+                row.append(_outcome({**run["to_target"], "currency": currency}, measure))
         return TextTable(headings, rows)
 
     def costs(self, kind: str) -> TextTable:
         """For the `kind` "phases", costliest first, or "layers", outermost first."""
         groups = self._groups
-        names: list[str] = []
-        for group in groups:  # a layer that only a later group has goes above the next one in
-            place = len(names)
-            for name in reversed(group[kind]):
-                if name in names:
-                    place = names.index(name)
-                else:
-                    names.insert(place, name)
+        tables = [group[kind] for group in groups]
+        names = _merged_order(tables)
         if kind == "phases":
-            names.sort(key=lambda name: -max(each[kind][name]["ms_per_step"] for each in groups if name in each[kind]))
-        rows = [[name, *(_cost(group[kind].get(name)) for group in groups)] for name in names]
+            names.sort(key=lambda name: -max(table[name]["ms_per_step"] for table in tables if name in table))
+        rows = [[name, *(_cost(table.get(name)) for table in tables)] for name in names]
         if kind == "phases" and rows:
             rows.append(["all phases", *map(_cost, groups)])
         marked = any(cell.startswith("*") for row in rows for cell in row[1:])
         notes = [f"* differs from the first {self.subject} by more than the noise."] if marked else []
-        return TextTable([f"{kind[:-1]}, ms per {step_name(self._comparison)}", *self.labels.values()], rows, notes)
+        heading = f"{kind.removesuffix('s')}, ms per {step_name(self._comparison)}"
+        return TextTable([heading, *self.labels.values()], rows, notes)
 
     def settings(self) -> TextTable:
         rows = []
         for key, values in self._comparison["settings"].items():
-            cells: dict[str, dict[str, None]] = {name: {} for name in self.labels}
+            by_group: dict[str, list[str]] = {name: [] for name in self.labels}
             for run, value in zip(self._comparison["runs"], values, strict=True):
-                cells[run["group"]][ABSENT if value is None else str(value)] = None
-            rows.append([key, *(", ".join(cell) for cell in cells.values())])
-        return TextTable(["setting", *self.labels.values()], rows, [] if rows else ["No recorded setting differs."])
+                by_group[run["group"]].append(ABSENT if value is None else str(value))
+            cells = [", ".join(dict.fromkeys(texts)) for texts in by_group.values()]
+            rows.append([key, *cells])
+        notes = [] if rows else ["No recorded setting differs."]
+        return TextTable(["setting", *self.labels.values()], rows, notes)
+
+
+def _merged_order(tables: Sequence[Mapping[str, Any]]) -> list[str]:
+    """The keys of all the tables. A layer that only a later group has goes above the next one in."""
+    names: list[str] = []
+    for keys in tables:
+        place = len(names)
+        for name in reversed(list(keys)):
+            if name in names:
+                place = names.index(name)
+            else:
+                names.insert(place, name)
+    return names
 
 
 def learning_table(subject: str, groups: Mapping[str, Mapping[str, Any]], target: float | None) -> TextTable:
     """From each group's `episode_return` and `to_target`. Without rows if no run has returns."""
     returns = {name: group.get("episode_return") for name, group in groups.items()}
     results = [group["to_target"] for group in groups.values() if target is not None]
-    if all(mean is None for mean in returns.values()) and not any(each["runs_with_returns"] for each in results):
+    has_means = any(mean is not None for mean in returns.values())
+    if not has_means and not any(result["runs_with_returns"] for result in results):
         return TextTable([], [])
     rows = [[name, number(mean)] for name, mean in returns.items()]
     if target is None:
         return TextTable([subject, "last return"], rows)
-    measures = [measure for measure in HEADINGS if any(result[measure] is not None for result in results)]
+    measures = [measure for measure in SPENDING_HEADINGS if any(result[measure] is not None for result in results)]
     for row, result in zip(rows, results, strict=True):
         row += [reached_runs(result), *(spent_figure(result, measure) for measure in measures)]
-    headings = [subject, "last return", f"reached {target:g}", *(HEADINGS[measure] for measure in measures)]
+    headings = [subject, "last return", f"reached {target:g}", *(SPENDING_HEADINGS[measure] for measure in measures)]
     has_repeats = any(result["runs_with_returns"] > 1 for result in results)
     return TextTable(headings, rows, [_PER_SUCCESS] if has_repeats and measures else [])
 
@@ -158,7 +186,8 @@ def print_tables(*tables: TextTable) -> None:
     out = console()
     for headings, rows, notes in tables:
         if rows:
-            out.print(table([*map(_encodable, headings)], [[*map(_encodable, row)] for row in rows]))
+            cells = [list(map(_encodable, row)) for row in rows]
+            out.print(table(list(map(_encodable, headings)), cells))
         if rows or notes:
             out.print("".join(f"{_encodable(note)}\n" for note in notes), soft_wrap=True)
 
@@ -169,10 +198,12 @@ def _encodable(text: str) -> str:
 
 
 def print_comparison(comparison: Mapping[str, Any]) -> None:
-    out, tables = console(), ComparisonTables(comparison)
+    out = console()
+    tables = ComparisonTables(comparison)
     by_column = (tables.costs("phases"), tables.costs("layers"), tables.settings())
     pieces = (piece for whole in by_column for piece in whole.in_pieces(_TERMINAL_COLUMNS))
-    print_tables(tables.runs(), *pieces, tables.speed()._replace(notes=tables.causes()), tables.learning())
+    speed = tables.speed()._replace(notes=tables.causes())
+    print_tables(tables.runs(), *pieces, speed, tables.learning())
     for note in comparison["notes"]:
         out.print(_encodable(f"Note: {note}."), soft_wrap=True)
     out.print(_encodable(verdict(comparison)), style="bold", soft_wrap=True)

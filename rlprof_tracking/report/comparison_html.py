@@ -99,7 +99,8 @@ def _charts(
 
 
 def _bars(groups: Sequence[Mapping[str, Any]], tables: ComparisonTables, phases: Sequence[str]) -> PageTable:
-    colours, longest = phase_colours(phases), max(group["ms_per_step"] or 0 for group in groups)
+    colours = phase_colours(phases)
+    longest = max(group["ms_per_step"] or 0 for group in groups)
     rows: list[list[Cell | str]] = []
     for group in groups:
         costs = [(name, group["phases"][name]["ms_per_step"]) for name in phases if name in group["phases"]]

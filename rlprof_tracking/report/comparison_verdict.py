@@ -5,8 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import Any
 
-from rlprof_tracking.report.spending import reached_runs, spent_phrase
-from rlprof_tracking.report.text import ABSENT, number
+from rlprof_tracking.report.text import ABSENT, number, reached_runs, spent_phrase
 
 Figures = Mapping[str, Any]
 
@@ -22,7 +21,9 @@ _SAME_RETURN = 0.2
 
 
 def times(factor: float | None) -> str:
-    return ABSENT if factor is None else f"{factor:,.2f}x" if factor >= 0.1 else f"{number(factor)}x"
+    if factor is None:
+        return ABSENT
+    return f"{factor:,.2f}x" if factor >= 0.1 else f"{number(factor)}x"
 
 
 def step_name(comparison: Figures) -> str:
@@ -33,19 +34,27 @@ def verdict(comparison: Figures, labels: Mapping[str, str] | None = None) -> str
     """From the result of `compare_groups`. `labels` stand in for the groups' names."""
     groups = {group["name"]: group for group in comparison["groups"]}
     labels = labels or {name: name for name in groups}
-    speed, lead = _speed(comparison, labels), comparison["fastest"]
+    speed = _speed(comparison, labels)
+    lead = comparison["fastest"]
     if comparison["target_return"] is None:
         return f"{speed}{_lower_return(groups, lead, labels)}."
     best = comparison["cheapest"]
-    winners = {each["name"] for each in (lead, best) if each and each["rival"] and each["beyond_noise"] is not False}
     attempts = {name: group["to_target"] for name, group in groups.items()}
     learning = target_clause(attempts, best, comparison["target_return"], labels)
-    rest = "" if best else _lower_return(groups, lead, labels)
-    return f"{speed}{rest}{', but' if len(winners) == 2 else ';'} {learning}."
+    if best is None:
+        return f"{speed}{_lower_return(groups, lead, labels)}; {learning}."
+    winners_differ = _may_lead(lead) and _may_lead(best) and lead["name"] != best["name"]
+    return f"{speed}, but {learning}." if winners_differ else f"{speed}; {learning}."
+
+
+def _may_lead(winner: Figures | None) -> bool:
+    """Whether it has a rival, and its lead is not known to be noise."""
+    return winner is not None and winner["rival"] is not None and winner["beyond_noise"] is not False
 
 
 def _speed(comparison: Figures, labels: Mapping[str, str]) -> str:
-    lead, (first, *others) = comparison["fastest"], comparison["groups"]
+    lead = comparison["fastest"]
+    first, *others = comparison["groups"]
     if not others:
         runs = f"all {first['runs']} runs are" if first["runs"] > 1 else "the only run is"
         pace = f", at {number(first['steps_per_s'])} steps/s" if first["steps_per_s"] else ""
@@ -54,7 +63,9 @@ def _speed(comparison: Figures, labels: Mapping[str, str]) -> str:
         blank = next(group for group in comparison["groups"] if not group["ms_per_step"])
         other = others[0] if blank is first else first
         return f"{labels[other['name']]} cannot be compared with {labels[blank['name']]}, which counted no steps"
-    name, rival, size = labels[lead["name"]], labels[lead["rival"]], times(lead["speedup"])
+    name = labels[lead["name"]]
+    rival = labels[lead["rival"]]
+    size = times(lead["speedup"])
     if lead["speedup_range"]:
         size += ", range " + " to ".join(map(times, lead["speedup_range"]))
     if lead["beyond_noise"] is False or round(lead["speedup"], 2) == 1:
@@ -62,7 +73,8 @@ def _speed(comparison: Figures, labels: Mapping[str, str]) -> str:
     if lead["noise_from"] != "runs":
         size += "; single runs" if lead["beyond_noise"] else "; single runs cannot tell that from noise"
     why = f" because {rival} {cause_text(lead['cause'], comparison)}" if lead["cause"] else ""
-    return f"{name} {'is' if lead['beyond_noise'] else 'looks'} faster than {rival} ({size}){why}"
+    verb = "is" if lead["beyond_noise"] else "looks"
+    return f"{name} {verb} faster than {rival} ({size}){why}"
 
 
 def cause_text(cause: Figures, comparison: Figures) -> str:
@@ -71,19 +83,19 @@ def cause_text(cause: Figures, comparison: Figures) -> str:
     if spot := cause["hotspot"]:
         places.append(f"{spot['file']}:{spot['line']} in {spot['function']}")
     where = f" ({', '.join(places)})" if places else ""
-    return (
-        f"spends {number(cause['extra_ms_per_step'], 'ms')} more per {step_name(comparison)} in {cause['phase']}{where}"
-    )
+    extra = number(cause["extra_ms_per_step"], "ms")
+    return f"spends {extra} more per {step_name(comparison)} in {cause['phase']}{where}"
 
 
 def _lower_return(groups: Mapping[str, Figures], lead: Figures | None, labels: Mapping[str, str]) -> str:
-    if lead is None or lead["rival"] is None or lead["beyond_noise"] is False:
+    if lead is None or not _may_lead(lead):
         return ""
     returns = {name: group["episode_return"] for name, group in groups.items() if group["episode_return"] is not None}
     if lead["name"] not in returns:
         return ""
     top = max(returns, key=returns.__getitem__)
-    own, highest = returns[lead["name"]], returns[top]
+    own = returns[lead["name"]]
+    highest = returns[top]
     if highest - own <= _SAME_RETURN * max(abs(own), abs(highest)):
         return ""
     return f", but {labels[top]} ends with a higher return ({number(highest)} against {number(own)})"
@@ -97,11 +109,13 @@ def target_clause(
     if best is None:
         tried = sum(each["runs_with_returns"] for each in attempts.values())
         return f"no run reached {goal}" if tried else f"no run has returns, so what {goal} costs is unknown"
-    name, own = labels[best["name"]], attempts[best["name"]]
+    name = labels[best["name"]]
+    own = attempts[best["name"]]
     price = spent_phrase(own, best["measure"])
     if best["rival"] is None:
         return f"{name} reaches {goal} for {price} ({reached_runs(own)} runs)"
-    rival, other = labels[best["rival"]], attempts[best["rival"]]
+    rival = labels[best["rival"]]
+    other = attempts[best["rival"]]
     counts = f"{reached_runs(own)} runs got there, against {reached_runs(other)}"
     if not other["reached_runs"]:
         return f"{name} reaches {goal} for {price} and {rival} never did ({counts})"

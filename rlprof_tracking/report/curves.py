@@ -12,8 +12,7 @@ from rlprof_tracking.analysis.history import History
 from rlprof_tracking.analysis.returns import spent_in_all
 from rlprof_tracking.report.charts import Tick, even_ticks, time_ticks
 from rlprof_tracking.report.page import clip
-from rlprof_tracking.report.spending import HEADINGS, spent_phrase
-from rlprof_tracking.report.text import number
+from rlprof_tracking.report.text import SPENDING_HEADINGS, number, spent_phrase
 
 _RUN_COLOUR = "#3b82e0"
 
@@ -51,7 +50,7 @@ class ReturnAxes:
         self._low, self._high = _round_range(means if target is None else [*means, target])
         self._ticks = time_ticks(self._span * 3_600_000) if measure == "wall_hours" else even_ticks(self._span)
         unit = f" in {clip(currency)}" if measure == "cost" and currency else ""
-        self.heading = f"Return against {HEADINGS[measure]}{unit}"
+        self.heading = f"Return against {SPENDING_HEADINGS[measure]}{unit}"
 
     def chart(self, curves: Sequence[Curve], heading: str = "") -> ReturnChart:
         strokes = [Stroke(curve.name, curve.colour, self._path(curve)) for curve in curves if curve.points]
@@ -118,5 +117,5 @@ def run_caption(summary: Mapping[str, Any]) -> str:
     if not result["reached"]:
         return f"{caption} It did not reach {goal}."
     spent = {**result, "currency": summary["compute"].get("currency")}
-    amounts = [spent_phrase(spent, measure) for measure in HEADINGS if result[measure] is not None]
+    amounts = [spent_phrase(spent, measure) for measure in SPENDING_HEADINGS if result[measure] is not None]
     return f"{caption} It first reached {goal} after {', '.join(amounts)}."

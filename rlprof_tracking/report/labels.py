@@ -23,7 +23,9 @@ def short_labels(names: Iterable[str], limit: int) -> dict[str, str]:
     for text in dict.fromkeys(texts.values()):
         if len(text) > limit:
             families[text[: limit // 4]].append(text)
-    short = {text: label for family in families.values() for text, label in _shorten(family, limit).items()}
+    short = {}
+    for family in families.values():
+        short.update(_shorten(family, limit))
     labels: dict[str, str] = {}
     taken: set[str] = set()
     for number, (name, text) in enumerate(texts.items(), 1):
@@ -38,14 +40,14 @@ def _shorten(family: Sequence[str], limit: int) -> dict[str, str]:
     head = family[0][: limit // 4]
     room = limit - len(head) - 1
     if len(family) == 1:
-        return {family[0]: _fit([family[0]], limit)[0]}
+        return {family[0]: _fit(family[0], limit)}
     words = [_words(text[len(head) :]) for text in family]
     if len(set(map(len, words))) == 1:
-        telling = _telling(list(zip(*words, strict=True)))
-        middles = ["".join(own) for own in zip(*telling, strict=True)]
+        by_position = list(zip(*words, strict=True))
+        middles = ["".join(kept) for kept in zip(*_telling(by_position), strict=True)]
         if max(map(len, middles)) <= room + 1:
             return {text: head + middle for text, middle in zip(family, middles, strict=True)}
-    middles = _fit(_unshared(family, room), room)
+    middles = [_fit(middle, room) for middle in _unshared(family, room)]
     return {text: head + _CUT + middle for text, middle in zip(family, middles, strict=True)}
 
 
@@ -68,14 +70,19 @@ def _telling(columns: Sequence[Sequence[str]]) -> list[Sequence[str]]:
 def _unshared(texts: Sequence[str], room: int) -> list[str]:
     """What lies between the shared start and the shared end, and of the words around it as much as has room."""
     start = _shared_start(texts)
-    end = _shared_start([text[len(start) :][::-1] for text in texts])[::-1]
+    backwards = [text.removeprefix(start)[::-1] for text in texts]
+    end = _shared_start(backwards)[::-1]
     differing = max(map(len, texts)) - len(start) - len(end)
     context = min(_CONTEXT, max((room - differing - 1) // 2, 1))
-    word = _LAST_WORD.search(start[-context:])
-    rests = [text[len(start) - len(word[0] if word else "") :] for text in texts]
-    word = _FIRST_WORD.match(end[:context])
-    spare = len(end) - len(word[0] if word else "")
-    return [rest[:-spare] + _CUT for rest in rests] if spare > 1 else rests
+    cut_in_front = len(start) - _length_of(_LAST_WORD.search(start[-context:]))
+    cut_behind = len(end) - _length_of(_FIRST_WORD.match(end[:context]))
+    if cut_behind > 1:
+        return [text[cut_in_front:-cut_behind] + _CUT for text in texts]
+    return [text[cut_in_front:] for text in texts]
+
+
+def _length_of(match: re.Match[str] | None) -> int:
+    return len(match[0]) if match else 0
 
 
 def _shared_start(texts: Sequence[str]) -> str:
@@ -83,6 +90,10 @@ def _shared_start(texts: Sequence[str]) -> str:
     return "".join(letters[0] for letters in columns)
 
 
-def _fit(texts: Sequence[str], limit: int) -> list[str]:
+def _fit(text: str, limit: int) -> str:
+    """Without its middle, if it is too long."""
+    if len(text) <= limit:
+        return text
     front = limit // 2
-    return [text if len(text) <= limit else text[:front] + _CUT + text[front + 1 - limit :] for text in texts]
+    back = limit - front - 1
+    return text[:front] + _CUT + text[-back:]

@@ -75,9 +75,10 @@ def left_out(count: int, things: str) -> list[str]:
 def phase_colours(names: Iterable[str]) -> Mapping[str, str]:
     """The first of the user's own phases get the spare colours; the rest get none."""
     names = list(names)
-    own = [name for name in names if name not in _OUR_COLOURS]
-    spare = [*_SPARE_COLOURS, *(colour for name, colour in _OUR_COLOURS.items() if name not in (*names, "other"))]
-    return {**{name: _OUR_COLOURS[name] for name in names if name not in own}, **dict(zip(own, spare, strict=False))}
+    ours = {name: _OUR_COLOURS[name] for name in names if name in _OUR_COLOURS}
+    users = [name for name in names if name not in ours]
+    unused = [colour for name, colour in _OUR_COLOURS.items() if name not in ours and name != "other"]
+    return ours | dict(zip(users, [*_SPARE_COLOURS, *unused], strict=False))
 
 
 def _finalize(value: object) -> object:

@@ -13,7 +13,11 @@ def perfetto_trace(timeline: Timeline, run_name: str) -> bytes:
     events: list[dict[str, Any]] = [{"ph": "M", "name": "process_name", "pid": 1, "args": {"name": run_name}}]
     for stretch in timeline.stretches:
         for start_ms, end_ms, phase, util_pct in stretch:
-            event = {"ph": "X", "name": phase, "cat": "phase", "pid": 1, "tid": 1}
-            event.update(ts=round(start_ms * 1000, 1), dur=round((end_ms - start_ms) * 1000, 1))
-            events.append(event if util_pct is None else {**event, "args": {"util_pct": round(util_pct, 1)}})
-    return gzip.compress(json.dumps({"traceEvents": events, "displayTimeUnit": "ms"}).encode(), 3, mtime=0)
+            event: dict[str, Any] = {"ph": "X", "name": phase, "cat": "phase", "pid": 1, "tid": 1}
+            event["ts"] = round(start_ms * 1000, 1)
+            event["dur"] = round((end_ms - start_ms) * 1000, 1)
+            if util_pct is not None:
+                event["args"] = {"util_pct": round(util_pct, 1)}
+            events.append(event)
+    text = json.dumps({"traceEvents": events, "displayTimeUnit": "ms"})
+    return gzip.compress(text.encode(), compresslevel=3, mtime=0)

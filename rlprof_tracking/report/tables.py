@@ -45,54 +45,78 @@ def _split(width: float, util: float | None, colour: str) -> list[Segment]:
     return [Segment(width * util / 100, colour), Segment(width * (1 - util / 100), colour, "idle")]
 
 
+def _name_cell(name: str, mark: str, is_marked: bool, colour: str = "") -> Cell:
+    return Cell(clip(name), mark, colour, style="worst") if is_marked else Cell(clip(name), colour=colour)
+
+
 def phase_table(summary: Mapping[str, Any], colours: Mapping[str, str]) -> PageTable:
-    kind, names, stats = device_kind(summary), by_time(summary), summary["phase_stats"]
-    waste, joint = wasted_pct(dict(summary), UNRESOLVED), summary.get("joint_util")
+    names = by_time(summary)
+    stats = summary["phase_stats"]
+    waste = wasted_pct(dict(summary), UNRESOLVED)
     widest = stats[names[0]]["time_fraction_pct"] if names else 0
     divided = [name for name in names if stats[name].get("parts")][:_MAX_DIVIDED_PHASES]
     rows: list[Row] = []
     for name in names[:_MAX_PHASES]:
-        phase, colour = stats[name], colours.get(name, REST_COLOUR)
-        util, worst = phase["avg_util_pct"], name == bottleneck(summary)
-        lacking = Cell("joint", style="muted") if joint and util is None else UNKNOWN
+        phase = stats[name]
+        colour = colours.get(name, REST_COLOUR)
+        util = phase["avg_util_pct"]
+        no_figure = Cell("joint", style="muted") if summary.get("joint_util") and util is None else UNKNOWN
+        width = percent(phase["time_fraction_pct"], widest)
         rows.append(
             [
-                Cell(clip(name), "bottleneck" if worst else "", colour, style="worst" if worst else ""),
-                Cell(bar=_split(percent(phase["time_fraction_pct"], widest), util, colour)),
+                _name_cell(name, "bottleneck", name == bottleneck(summary), colour),
+                Cell(bar=_split(width, util, colour)),
                 pct(phase["time_fraction_pct"]),
-                lacking if util is None else _known(util, phase.get("util_error_pct")),
-                pct(waste[name]) if name in waste else lacking,
+                no_figure if util is None else _known(util, phase.get("util_error_pct")),
+                pct(waste[name]) if name in waste else no_figure,
                 duration(phase["total_time_ms"]),
                 Cell("estimated", style="muted") if phase.get("estimated") else _calls(phase["calls"]),
             ]
         )
         if name in divided:
             rows += _part_rows(phase["parts"], summary["total_time_ms"])
-    notes = [
+    unresolved = [stats[name] for name in names if stats[name]["avg_util_pct"] is None]
+    if unresolved and UNRESOLVED in waste:
+        rows.append(_joint_row(unresolved, summary.get("joint_util"), waste[UNRESOLVED]))
+    columns = [
+        Column("Phase", "name"),
+        Column("", "bar"),
+        Column("Share"),
+        Column(f"{device_kind(summary)} use"),
+        Column("Wasted"),
+        Column("Time", "figure wide"),
+        Column("Calls", "figure wide"),
+    ]
+    return PageTable(columns, rows, list(_phase_notes(summary, waste)))
+
+
+def _joint_row(phases: Sequence[Mapping[str, Any]], joint: Mapping[str, Any] | None, waste_pct: float) -> Row:
+    """For the phases that have no utilisation of their own."""
+    return [
+        Cell("joint, together" if joint else "unknown, together", style="muted"),
+        "",
+        pct(sum(phase["time_fraction_pct"] for phase in phases)),
+        _known(joint["avg_util_pct"], joint["util_error_pct"]) if joint else UNKNOWN,
+        pct(waste_pct),
+        duration(sum(phase["total_time_ms"] for phase in phases)),
+        "",
+    ]
+
+
+def _phase_notes(summary: Mapping[str, Any], waste: Mapping[str, float]) -> Iterator[str]:
+    kind = device_kind(summary)
+    phases = summary["phase_stats"].values()
+    yield (
         f"A bar is solid where the {kind} is busy and pale where it is idle. "
         f"Wasted is a phase's part of the {kind}'s idle fraction."
-    ]
-    if unresolved := [name for name in names if stats[name]["avg_util_pct"] is None]:
-        notes.append("A striped bar has no utilisation figure of its own.")
-        if UNRESOLVED in waste:
-            rows.append(
-                [
-                    Cell(f"{'joint' if joint else 'unknown'}, together", style="muted"),
-                    "",
-                    pct(sum(stats[name]["time_fraction_pct"] for name in unresolved)),
-                    _known(joint["avg_util_pct"], joint["util_error_pct"]) if joint else UNKNOWN,
-                    pct(waste[UNRESOLVED]),
-                    duration(sum(stats[name]["total_time_ms"] for name in unresolved)),
-                    "",
-                ]
-            )
+    )
+    if any(phase["avg_util_pct"] is None for phase in phases):
+        yield "A striped bar has no utilisation figure of its own."
         if kind == "GPU" and UNRESOLVED in waste and "gpu_trace" not in summary:
-            notes.append("The GPU's counter is too slow to tell these phases apart; gpu_trace=True measures each.")
-    if any("util_error_pct" in phase for phase in stats.values()) or joint:
-        notes.append("± is the error of an estimate, in percentage points.")
-    columns = [Column("Phase", "name"), Column("", "bar"), Column("Share"), Column(f"{kind} use"), Column("Wasted")]
-    columns += [Column("Time", "figure wide"), Column("Calls", "figure wide")]
-    return PageTable(columns, rows, [*notes, *left_out(len(names) - _MAX_PHASES, "smaller phases")])
+            yield "The GPU's counter is too slow to tell these phases apart; gpu_trace=True measures each."
+    if summary.get("joint_util") or any("util_error_pct" in phase for phase in phases):
+        yield "± is the error of an estimate, in percentage points."
+    yield from left_out(len(phases) - _MAX_PHASES, "smaller phases")
 
 
 def _part_rows(parts: Mapping[str, float], total_ms: float) -> Iterator[Row]:
@@ -101,7 +125,8 @@ def _part_rows(parts: Mapping[str, float], total_ms: float) -> Iterator[Row]:
         rest = ranked[_MAX_PARTS - 1 :]
         ranked[_MAX_PARTS - 1 :] = [(f"{len(rest)} more parts", sum(ms for _, ms in rest))]
     for name, ms in ranked:
-        share, time = (Cell(text, style="muted") for text in (pct(percent(ms, total_ms)), duration(ms)))
+        share = Cell(pct(percent(ms, total_ms)), style="muted")
+        time = Cell(duration(ms), style="muted")
         yield [Cell(clip(name), style="part"), "", share, "", "", time, ""]
 
 
@@ -126,11 +151,12 @@ def layer_table(env: Mapping[str, Any], colour: str) -> PageTable:
     costliest = sorted(range(len(layers)), key=lambda index: -layers[index]["overhead_ms"])[:_MAX_LAYERS]
     widest = layers[costliest[0]]["overhead_ms"]
     rows: list[Row] = []
-    for layer in (layers[index] for index in sorted(costliest)):
+    for index in sorted(costliest):
+        layer = layers[index]
         worst = len(layers) > 1 and layer["name"] == env["bottleneck"]
         rows.append(
             [
-                Cell(clip(layer["name"]), "costliest" if worst else "", style="worst" if worst else ""),
+                _name_cell(layer["name"], "costliest", worst),
                 Cell(bar=[Segment(percent(layer["overhead_ms"], widest), colour)]),
                 pct(layer["overhead_pct"]),
                 number(layer["overhead_ms"]),
@@ -141,7 +167,9 @@ def layer_table(env: Mapping[str, Any], colour: str) -> PageTable:
     if env["n_envs"] and env["n_envs"] > 1:
         notes.append(f"One such step advances {env['n_envs']} envs{_ENV_KINDS.get(env['kind'], '')}.")
     if times := env.get("step_time_ms"):
-        p50, p99, longest = (duration(times[key]) for key in ("p50", "p99", "max"))
+        p50 = duration(times["p50"])
+        p99 = duration(times["p99"])
+        longest = duration(times["max"])
         notes.append(f"The median step takes {p50}, the 99th percentile {p99} and the longest {longest}.")
     columns = [Column("Layer", "name"), Column("", "bar"), Column("Share"), Column("Own ms")]
     notes += left_out(len(layers) - len(rows), "cheaper layers")
@@ -168,19 +196,23 @@ def worker_table(workers: Mapping[str, Any], colour: str) -> PageTable:
 
 
 def rank_table(summary: Mapping[str, Any], colours: Mapping[str, str]) -> PageTable:
-    ranks, names = summary["ranks"], by_time(summary)[:_MAX_SEGMENTS]
+    ranks = summary["ranks"]
+    names = by_time(summary)[:_MAX_SEGMENTS]
 
     # Of many ranks, those are shown whose shares are furthest from the job's: a straggler is among them.
     def oddness(rank: str) -> float:
-        own, job = ranks[rank]["phase_stats"], summary["phase_stats"]
-        shares = ((own.get(name, {}).get("time_fraction_pct", 0), job[name]["time_fraction_pct"]) for name in names)
-        return float(sum(abs(share - mean) for share, mean in shares))
+        distance = 0.0
+        for name in names:
+            share = ranks[rank]["phase_stats"].get(name, {}).get("time_fraction_pct", 0)
+            distance += abs(share - summary["phase_stats"][name]["time_fraction_pct"])
+        return distance
 
     shown = set(sorted(ranks, key=oddness, reverse=True)[:_MAX_RANKS])
     rows: list[Row] = []
     for name, rank in ranks.items():
         if name in shown:
-            idle, slowest = _known(rank["idle_fraction_pct"]), clip(rank["slowest_phase"] or ABSENT)
+            idle = _known(rank["idle_fraction_pct"])
+            slowest = clip(rank["slowest_phase"] or ABSENT)
             rows.append([name, _shares_bar(rank, names, colours), slowest, number(rank["steps_per_s"]), idle])
     columns = [Column("Rank", "name"), Column("Phase shares", "bar"), Column("Slowest phase", "words")]
     notes = left_out(len(ranks) - len(rows), "more typical ranks")
@@ -190,10 +222,10 @@ def rank_table(summary: Mapping[str, Any], colours: Mapping[str, str]) -> PageTa
 def role_table(summary: Mapping[str, Any], colours: Mapping[str, str]) -> PageTable:
     rows: list[Row] = []
     for name, role in list(summary["roles"].items())[:_MAX_RANKS]:
-        worst = name == summary["bottleneck_role"]
-        label = Cell(clip(name), "bottleneck" if worst else "", style="worst" if worst else "")
-        rows.append([label, _shares_bar(role, by_time(role)[:_MAX_SEGMENTS], colours), *map(clip, role_cells(role))])
-    longest, *others = (heading.capitalize() for heading in ROLE_HEADINGS)
+        label = _name_cell(name, "bottleneck", name == summary["bottleneck_role"])
+        bar = _shares_bar(role, by_time(role)[:_MAX_SEGMENTS], colours)
+        rows.append([label, bar, *map(clip, role_cells(role))])
+    longest, *others = map(str.capitalize, ROLE_HEADINGS)
     columns = [Column("Role", "name"), Column("Phase shares", "bar"), Column(longest, "words wide")]
     note = "The job's own phases are those of the driver, or of the role that it waited for."
     return PageTable([*columns, *map(Column, others)], rows, [note])
@@ -212,7 +244,9 @@ def _shares_bar(figures: Mapping[str, Any], names: Sequence[str], colours: Mappi
 
 def alert_table(alerts: Sequence[Mapping[str, Any]]) -> PageTable:
     def figure(value: object) -> str:
-        return f"{value:,}" if isinstance(value, int) else number(value) if isinstance(value, float) else ABSENT
+        if isinstance(value, int):
+            return f"{value:,}"
+        return number(value) if isinstance(value, float) else ABSENT
 
     rows: list[Row] = [
         [

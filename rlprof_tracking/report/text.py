@@ -1,4 +1,4 @@
-"""Figures and users' names as text for a terminal."""
+"""Figures and users' names as text, and the plain tables that a terminal shows them in."""
 
 from __future__ import annotations
 
@@ -11,6 +11,8 @@ if TYPE_CHECKING:
     from rich.table import Table
 
 ABSENT = "-"
+#: For what a target takes, by measure.
+SPENDING_HEADINGS = {"env_steps": "env steps", "wall_hours": "time", "gpu_hours": "GPU hours", "cost": "cost"}
 
 
 def printable(text: object) -> str:
@@ -22,7 +24,10 @@ def number(value: float | None, unit: str = "") -> str:
     """About three significant digits, never in exponent form."""
     if value is None:
         return ABSENT
-    decimals = min(6, max(0, 2 - math.floor(math.log10(abs(value))))) if value else 0
+    decimals = 0
+    if value:
+        exponent = math.floor(math.log10(abs(value)))
+        decimals = min(6, max(0, 2 - exponent))
     return f"{value:,.{decimals}f} {unit}".rstrip()
 
 
@@ -37,6 +42,33 @@ def duration(ms: float | None) -> str:
         if abs(ms) >= size * least:
             return number(ms / size, unit)
     return number(ms, "ms")
+
+
+def spent_figure(spent: Mapping[str, Any], measure: str) -> str:
+    """For a column under the measure's heading."""
+    amount = spent[measure]
+    if amount is None:
+        return ABSENT
+    if measure == "wall_hours":
+        return duration(amount * 3_600_000)
+    if measure == "env_steps":
+        return f"{amount:,}"
+    currency = spent.get("currency") if measure == "cost" else None
+    return number(amount, currency or "")
+
+
+def spent_phrase(spent: Mapping[str, Any], measure: str) -> str:
+    """For a sentence."""
+    figure = spent_figure(spent, measure)
+    if measure == "cost" and not spent.get("currency"):
+        return f"a cost of {figure}"
+    return f"{figure} {SPENDING_HEADINGS[measure]}" if measure in ("env_steps", "gpu_hours") else figure
+
+
+def reached_runs(to_target: Mapping[str, Any]) -> str:
+    if to_target["reached_runs"] is None:
+        return "unknown"
+    return f"{to_target['reached_runs']} of {to_target['runs_with_returns']}"
 
 
 def location_text(location: Mapping[str, object]) -> str:

@@ -67,7 +67,8 @@ def plain(text: str) -> str:
 
 
 def _split(chunks: Iterable[str]) -> Iterator[FileLine]:
-    number, rest = 1, ""
+    number = 1
+    rest = ""
     for chunk in chunks:
         joined = rest + chunk
         if "\0" in chunk:

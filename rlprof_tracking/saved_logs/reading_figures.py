@@ -87,7 +87,8 @@ def reading_phase_figures(
 ) -> dict[str, Any]:
     """The figures by phase, for readings and sorted intervals on one clock. Empty if they do not overlap."""
     start_ms, end_ms, phases, _ = intervals
-    starts, ends = start_ms.clip(time_ms[0], time_ms[-1]), end_ms.clip(time_ms[0], time_ms[-1])
+    starts = start_ms.clip(time_ms[0], time_ms[-1])
+    ends = end_ms.clip(time_ms[0], time_ms[-1])
     inside = ends > starts
     if not inside.any():
         return {}
@@ -129,7 +130,8 @@ class _Timeline:
 
     def __init__(self, starts: Floats, ends: Floats, phases: Sequence[str]) -> None:
         self.names, self.codes = phase_codes(phases)
-        self.starts, self.ends = starts, ends
+        self.starts = starts
+        self.ends = ends
         self.time_ms = np.bincount(self.codes, ends - starts)
         self.stretches = self.joined(starts[1:] - ends[:-1] <= _LONGEST_PERIOD_MS)
 

@@ -149,7 +149,8 @@ def _names(log: LogRows) -> dict[int, str]:
 
 
 def _named_gpus(log: LogRows, notes: list[str]) -> Iterator[tuple[str, _Rows]]:
-    codes, names = np.asarray(log.gpu_codes), _names(log)
+    codes = np.asarray(log.gpu_codes)
+    names = _names(log)
     if "" in log.gpus:
         lines = np.asarray(log.lines)[codes == log.gpus[""]]
         notes.append(f"line {lines[0]}: readings of no known GPU were left out ({len(lines):,} in all)")

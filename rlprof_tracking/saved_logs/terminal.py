@@ -24,7 +24,8 @@ def print_result(result: Mapping[str, Any]) -> None:
         if "phase_stats" in figures:
             _print_phases(console, figures)
     if "gpu_hours" in result:
-        idle, held = text.number(result["idle_gpu_hours"]), text.number(result["gpu_hours"])
+        idle = text.number(result["idle_gpu_hours"])
+        held = text.number(result["gpu_hours"])
         console.print(f"Idle: {idle} of {held} GPU hours ({text.pct(result['gpu_idle_fraction_pct'])}).")
 
 

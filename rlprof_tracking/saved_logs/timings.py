@@ -39,7 +39,8 @@ def read_intervals(table: Sheet, notes: list[str]) -> dict[str, PhaseIntervals]:
     """By GPU."""
     if "phase" not in table.cells:
         raise ValueError("a table of intervals needs a phase column: start_ms,end_ms,phase,util_pct")
-    starts, ends = times_ms(table, "start"), times_ms(table, "end")
+    starts = times_ms(table, "start")
+    ends = times_ms(table, "end")
     table.refuse("end", ends < starts, "is before the interval's start")
     utils = utilization_pct(table) if "util" in table.cells else np.full(len(starts), np.nan)
     phases = _names(table, "phase", notes)
@@ -121,7 +122,8 @@ def wrapper_figures(table: Sheet, notes: list[str]) -> dict[str, Any]:
         notes.append(f"layers with no time at all are left out, and count towards any layer around them: {listed}")
     samples = [by_layer[name] for name in names]
     if min(samples[-1]) > max(samples[0]):
-        outer, inner = f"{names[0]!r:.50}", f"{names[-1]!r:.50}"
+        outer = f"{names[0]!r:.50}"
+        inner = f"{names[-1]!r:.50}"
         notes.append(f"{inner} takes longer than {outer}, which should hold it; is the outermost first?")
     return profile_env_wrappers(names, samples)
 

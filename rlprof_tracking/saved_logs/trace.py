@@ -218,7 +218,8 @@ def _by_phase(ops: Operations, edges: Ints, edges_in_span: Ints, names: list[str
 def _innermost(annotations: Sequence[Annotation]) -> tuple[Ints, list[str]]:
     """All of time in pieces, as their edges and phases. Of the open annotations, the one that began last wins."""
     never = int(np.iinfo(np.int64).max)
-    edges, names = [0], []
+    edges = [0]
+    names = []
     stack = [(never, "other")]
 
     def advance(until: int) -> None:

@@ -31,10 +31,15 @@ def combine(sets: Sequence[str], template: Sequence[str], repeats: int) -> list[
         if not any(f"{{{name}}}" in word for word in template):
             raise ValueError(f"the command has no {{{name}}}, so --set {name} would change nothing")
         axes[name] = values
-    if (runs := math.prod(map(len, axes.values())) * repeats) > MAX_RUNS:
+    runs = math.prod(map(len, axes.values())) * repeats
+    if runs > MAX_RUNS:
         raise ValueError(f"this sweep has {runs:,} runs; the most is {MAX_RUNS:,}")
-    grid = [dict(zip(axes, values, strict=True)) for values in itertools.product(*axes.values())]
-    return [Combination(settings, tuple(_fill(word, settings) for word in template)) for settings in grid]
+    combinations = []
+    for chosen in itertools.product(*axes.values()):
+        settings = dict(zip(axes, chosen, strict=True))
+        words = tuple(_fill(word, settings) for word in template)
+        combinations.append(Combination(settings, words))
+    return combinations
 
 
 def _parse(text: str) -> tuple[str, list[str]]:

@@ -19,7 +19,7 @@ import psutil
 GRACE_S = 15.0
 _POLL_S = 0.1
 #: Listing processes takes CPU time from the run that is being measured, so it is rare.
-_CENSUS_S = 2.0
+_LISTING_S = 2.0
 
 
 def run_tree(command: Sequence[str], stdout: Path, stderr: Path, timeout_s: float | None) -> int | None:
@@ -35,7 +35,7 @@ def run_tree(command: Sequence[str], stdout: Path, stderr: Path, timeout_s: floa
         try:
             status = _wait(child, seen, timeout_s or math.inf, lambda: bool(signals))
             if status is None:
-                _census(child, seen)
+                _note_descendants(child, seen)
                 child.terminate()  # it alone, so that it can store its run while its workers still answer
                 _wait(child, seen, GRACE_S, lambda: len(signals) > 1)
         finally:
@@ -45,7 +45,7 @@ def run_tree(command: Sequence[str], stdout: Path, stderr: Path, timeout_s: floa
     return status
 
 
-def _census(child: psutil.Popen, seen: set[psutil.Process]) -> None:
+def _note_descendants(child: psutil.Popen, seen: set[psutil.Process]) -> None:
     seen -= {process for process in seen if not _is_alive(process)}
     with contextlib.suppress(psutil.Error):
         seen.update(child.children(recursive=True))
@@ -53,18 +53,19 @@ def _census(child: psutil.Popen, seen: set[psutil.Process]) -> None:
 
 def _wait(child: psutil.Popen, seen: set[psutil.Process], limit_s: float, gives_up: Callable[[], bool]) -> int | None:
     """The exit status, if the command ends within the limit."""
-    started = counted = time.monotonic()
-    while not gives_up() and (now := time.monotonic()) - started < limit_s:
-        if now - counted >= _CENSUS_S:
-            _census(child, seen)
-            counted = now
+    deadline = time.monotonic() + limit_s
+    next_listing = time.monotonic() + _LISTING_S
+    while not gives_up() and time.monotonic() < deadline:
+        if time.monotonic() >= next_listing:
+            _note_descendants(child, seen)
+            next_listing = time.monotonic() + _LISTING_S
         with contextlib.suppress(psutil.TimeoutExpired):
             return child.wait(_POLL_S)
     return None
 
 
 def _kill(child: psutil.Popen, seen: set[psutil.Process]) -> None:
-    _census(child, seen)
+    _note_descendants(child, seen)
     if sys.platform != "win32":
         with contextlib.suppress(ProcessLookupError, PermissionError):
             os.killpg(child.pid, signal.SIGKILL)

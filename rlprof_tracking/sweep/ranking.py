@@ -128,7 +128,8 @@ def _figures(repeats: RunGroup, baseline: RunGroup, yardstick: Yardstick) -> dic
     """The folder and the steps are those of the median repeat; of an even number, the slower of the middle two."""
     by_speed = sorted(repeats.paces, key=lambda pace: pace.rate or 0)
     median = by_speed[(len(by_speed) - 1) // 2]
-    figures, speed = repeats.figures(), yardstick.speed(repeats, baseline)
+    figures = repeats.figures()
+    speed = yardstick.speed(repeats, baseline)
     return {
         "run_dir": median.name,
         "total_time_ms": typical(pace.run.whole.wall_ns / 1e6 for pace in repeats.paces),
@@ -142,13 +143,13 @@ def _figures(repeats: RunGroup, baseline: RunGroup, yardstick: Yardstick) -> dic
 
 def _gpus_not_used(trials: Sequence[Trial]) -> list[str]:
     """SB3 falls back to the CPU without a word."""
-    settings = [
-        f"{name}={value}"
-        for trial in trials
-        for name, value in trial.combination.settings.items()
-        if trial.run and not trial.run[0].on_gpu and value.partition(":")[0] == "cuda"
-    ]
-    return [f"runs with {setting} used no GPU" for setting in dict.fromkeys(settings)]
+    notes = []
+    for trial in trials:
+        if trial.run and not trial.run[0].on_gpu:
+            for name, value in trial.combination.settings.items():
+                if value.partition(":")[0] == "cuda":
+                    notes.append(f"runs with {name}={value} used no GPU")
+    return list(dict.fromkeys(notes))
 
 
 def _notes(rows: Sequence[dict[str, Any]], basis: str) -> Iterator[str]:

@@ -31,7 +31,10 @@ def run_with_progress(
     out = Console(stderr=True, markup=False, emoji=False, highlight=False, soft_wrap=True)
     # Round by round, so that a machine that slows down does not count against one combination.
     order = [(combination, repeat) for repeat in range(1, repeats + 1) for combination in combinations]
-    trials = {at: trial for at, each in enumerate(order) if (trial := sweep.earlier(*each))}
+    trials = {}
+    for position, (combination, repeat) in enumerate(order):
+        if earlier := sweep.earlier(combination, repeat):
+            trials[position] = earlier
     if trials:
         out.print(printable(f"Resuming {sweep.path}: {len(trials)} of {len(order)} runs have finished."))
     if sweep.script_has_changed:
@@ -43,25 +46,28 @@ def run_with_progress(
     task = bar.add_task("", total=len(order))
     try:
         with bar if out.is_terminal else contextlib.nullcontext():
-            for at, (combination, repeat) in enumerate(order):
-                if at in trials:
+            for position, (combination, repeat) in enumerate(order):
+                if position in trials:
                     continue
                 label = label_of(combination.settings) + (f", repeat {repeat}" if repeats > 1 else "")
                 bar.update(task, description=printable(label), completed=len(trials))
-                trial = trials[at] = sweep.run(combination, repeat)
+                trial = sweep.run(combination, repeat)
+                trials[position] = trial
                 outcome = "finished" if trial.reason is None else f"skipped, {trial.reason} (see {trial.log})"
                 out.print(printable(f"[{len(trials)}/{len(order)}] {label}: {outcome}"))
     except KeyboardInterrupt:
         out.print("Interrupted. The same command resumes the sweep.")
         raise
-    return [trials[at] for at in sorted(trials)]
+    return [trials[position] for position in sorted(trials)]
 
 
 def print_sweep(result: Mapping[str, Any]) -> None:
-    out, rows = console(), result["combinations"]
+    out = console()
+    rows = result["combinations"]
     rate = "updates_per_s" if result["basis"] == "updates_per_s" else "steps_per_s"
-    headings = [*rows[0]["settings"], "bottleneck", "time", rate.replace("_per_", "/"), "speed-up", "idle", "runs"]
-    out.print(table(headings, [_cells(row, rate) for row in rows], text_columns=len(rows[0]["settings"]) + 1))
+    names = [*rows[0]["settings"], "bottleneck"]
+    figures = ["time", rate.replace("_per_", "/"), "speed-up", "idle", "runs"]
+    out.print(table([*names, *figures], [_cells(row, rate) for row in rows], text_columns=len(names)))
     out.print()
     tables = ComparisonTables(result)
     if len(result["groups"]) < sum(row["status"] == "finished" for row in rows):  # seeds were swept
@@ -75,7 +81,10 @@ def _cells(row: Mapping[str, Any], rate: str) -> list[str]:
     runs = f"{row['finished_repeats']}/{len(row['runs'])}"
     if row["status"] != "finished":
         return [*row["settings"].values(), ABSENT, row["status"].replace("_", " "), *[ABSENT] * 3, runs]
-    spread = " ({}-{})".format(*(times(end)[:-1] for end in row["speedup_range"])) if row["speedup_range"] else ""
+    spread = ""
+    if row["speedup_range"]:
+        ends = [times(end).removesuffix("x") for end in row["speedup_range"]]
+        spread = f" ({'-'.join(ends)})"
     return [
         *row["settings"].values(),
         row["bottleneck_phase"] or ABSENT,

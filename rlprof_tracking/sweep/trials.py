@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import hashlib
-import itertools
 import json
 import re
 import signal
@@ -41,8 +40,9 @@ def locked(path: Path) -> Iterator[None]:
     (path / _LOGS).mkdir(parents=True, exist_ok=True)
     lock = FolderLock(path)
     try:
-        if going := next((run for run in path.iterdir() if run.is_dir() and has_writer(run)), None):
-            raise ValueError(f"{going} is still running, from a sweep that was killed; end it or wait for it")
+        for run in path.iterdir():
+            if run.is_dir() and has_writer(run):
+                raise ValueError(f"{run} is still running, from a sweep that was killed; end it or wait for it")
         yield
     finally:
         lock.release()
@@ -60,23 +60,26 @@ class Sweep:
     def earlier(self, combination: Combination, repeat: int) -> Trial | None:
         """The trial, if it has finished before and its run can still be read."""
         try:
-            receipt = json.loads(self._log(_stem(combination, repeat), "json").read_bytes())
-            name, script = receipt["name"], receipt["script"]
+            receipt_path = self._log(_stem(combination, repeat), "json")
+            receipt = json.loads(receipt_path.read_bytes())
+            name = receipt["name"]
+            script = receipt["script"]
             run = _finished_run(self.path / name)
         except (OSError, ValueError, LookupError, TypeError):
             return None
         self.script_has_changed |= script != _script_digest(combination)
-        return self._trial(combination, repeat, name)("finished", None, run=run, reused=True)
+        trial = self._trial(combination, repeat, name)
+        return trial("finished", None, run=run, reused=True)
 
     def run(self, combination: Combination, repeat: int) -> Trial:
-        stem, script = _stem(combination, repeat), _script_digest(combination)
-        # Under the name of a failed try, the profiler would resume that run and add the two up.
-        names = (stem if number == 1 else f"{stem}-try{number}" for number in itertools.count(1))
-        name = next(name for name in names if not (self.path / name).exists() and not self._log(name, "err").exists())
+        stem = _stem(combination, repeat)
+        script = _script_digest(combination)
+        name = self._unused_name(stem)
         tags = [f"--tag={key}={value}" for key, value in {**combination.settings, "sweep": self.path.name}.items()]
         flags = [*tags, *self.flags, f"--log-dir={self.path}", f"--run-name={name}"]
         command = [sys.executable, "-m", "rlprof_tracking", "run", *flags, "--", *combination.words]
-        trial, stderr = self._trial(combination, repeat, name), self._log(name, "err")
+        trial = self._trial(combination, repeat, name)
+        stderr = self._log(name, "err")
         code = run_tree(command, self._log(name, "out"), stderr, self.timeout_s)
         if code is None:
             return trial("timed_out", f"timed out after {self.timeout_s:g} s")
@@ -89,9 +92,19 @@ class Sweep:
         folder.write_file(self._log(stem, "json"), json.dumps({"name": name, "script": script}))
         return trial("finished", None, run=run)
 
+    def _unused_name(self, stem: str) -> str:
+        """Under the name of a failed try, the profiler would resume that run and add the two up."""
+        name = stem
+        tries = 1
+        while (self.path / name).exists() or self._log(name, "err").exists():
+            tries += 1
+            name = f"{stem}-try{tries}"
+        return name
+
     def _trial(self, combination: Combination, repeat: int, name: str) -> partial[Trial]:
         """All of it but its outcome."""
-        run_dir, log = str(self.path / name), str(self._log(name, "err"))
+        run_dir = str(self.path / name)
+        log = str(self._log(name, "err"))
         return partial(Trial, combination, repeat, run_dir=run_dir, log=log)
 
     def _log(self, name: str, suffix: str) -> Path:
@@ -101,7 +114,8 @@ class Sweep:
 def _finished_run(path: Path) -> tuple[RunMeta, History]:
     if not path.exists():
         raise ValueError("the script ended with no training to profile")
-    meta, history = folder.read_meta(path), History(folder.read_windows(path))
+    meta = folder.read_meta(path)
+    history = History(folder.read_windows(path))
     if meta.status not in ("finished", "stopped"):
         raise ValueError(f"the script ended without an error, but its run has the status {meta.status}")
     if not history.totals()[0].wall_ns:
@@ -134,10 +148,12 @@ def _script_digest(combination: Combination) -> str | None:
 def _why(code: int, stderr: Path) -> str:
     if code < 0:
         name = next((each.name for each in signal.Signals if each == -code), f"signal {-code}")
-        return f"killed by {name}" + (", as happens when memory runs out" if name == "SIGKILL" else "")
+        hint = ", as happens when memory runs out" if name == "SIGKILL" else ""
+        return f"killed by {name}{hint}"
     with stderr.open("rb") as file:
         file.seek(max(stderr.stat().st_size - _TAIL_BYTES, 0))
-        lines = [line.strip() for line in file.read().decode(errors="replace").splitlines() if line.strip()]
+        tail = file.read().decode(errors="replace")
+    lines = [line.strip() for line in tail.splitlines() if line.strip()]
     # Trackers and exit handlers may print after the error.
     telling = [line for line in lines if _ERROR_LINE.match(line)] or lines
-    return f"exit status {code}" + (f": {telling[-1]:.300}" if telling else "")
+    return f"exit status {code}: {telling[-1]:.300}" if telling else f"exit status {code}"

@@ -81,7 +81,9 @@ class Yardstick:
     """
 
     def __init__(self, groups: Sequence[RunGroup], comparisons: int = 1, allowance: float = 1.0) -> None:
-        self._groups, self._comparisons, self._allowance = groups, comparisons, allowance
+        self._groups = groups
+        self._comparisons = comparisons
+        self._allowance = allowance
         self._speed_noise = run_to_run(group.speed for group in groups if group.speed)
         self._cost_noise: dict[tuple[str, str], Noise | None] = {}
 

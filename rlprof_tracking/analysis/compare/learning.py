@@ -124,9 +124,11 @@ def cheapest(groups: Mapping[str, Attempts], fastest: str | None) -> dict[str, A
         return None
     samples = {name: sample for name, group in groups.items() if (sample := group.sample(measure))}
     floors = {name: floor for name, group in groups.items() if (floor := group.floor(measure))}
-    noise, pairs = run_to_run(samples.values()), max(math.comb(len(floors), 2), 1)
+    noise = run_to_run(samples.values())
+    pairs = max(math.comb(len(floors), 2), 1)
 
     def differ(one: str, other: str | None) -> bool | None:
+        """Whether `other` costs more than `one` beyond the noise; `None` if the runs cannot tell."""
         if one not in samples or other not in floors:
             return None
         if not groups[one].missed:
@@ -135,7 +137,9 @@ def cheapest(groups: Mapping[str, Attempts], fastest: str | None) -> dict[str, A
             # A miss makes a cost very uncertain, but only upwards.
             if is_dearer or not groups[other].missed:
                 return is_dearer
-        return gap(samples[one], samples[other], pairs, noise).exceeds_noise() if other in samples else None
+        if other not in samples:
+            return None
+        return gap(samples[one], samples[other], pairs, noise).exceeds_noise()
 
     ranked = sorted(costs, key=costs.__getitem__)
     # Where the costs cannot be told apart, the setting that gets there more often is the better bet.
@@ -143,13 +147,13 @@ def cheapest(groups: Mapping[str, Attempts], fastest: str | None) -> dict[str, A
     best = max(close, key=lambda name: groups[name].success_rate)
     others = [name for name in dict.fromkeys([*ranked, *groups]) if name != best and groups[name].known]
     rival = fastest if fastest in others else next(iter(others), None)
-    leads = {differ(best, other) for other in others}
+    known_leads = {differ(best, other) for other in others} - {None}
     return {
         "name": best,
         "measure": measure,
         "rival": rival,
         "beyond_noise": differ(best, rival),
-        "ahead_of_all": False not in leads if leads - {None} else None,
+        "ahead_of_all": all(known_leads) if known_leads else None,
         "reason": _reason(groups[best], groups[rival], measure) if rival in costs else None,
     }
 
@@ -158,10 +162,13 @@ def _reason(best: Attempts, rival: Attempts, measure: str) -> dict[str, Any] | N
     """A cost is tries × steps a try × time a step × price of time. This is the factor that favours `best` most."""
 
     def ratio(name: str) -> float | None:
-        own, other = best.per_success(name), rival.per_success(name)
+        own = best.per_success(name)
+        other = rival.per_success(name)
         return other / own if own and other else None
 
-    steps, hours, cost = ratio("env_steps"), ratio("wall_hours"), ratio(measure)
+    steps = ratio("env_steps")
+    hours = ratio("wall_hours")
+    cost = ratio(measure)
     if not hours or not cost or cost <= 1:
         return None
     tries = best.success_rate / rival.success_rate

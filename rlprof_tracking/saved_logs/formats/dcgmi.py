@@ -34,7 +34,8 @@ class Dcgmi(Screen):
     def __init__(self, recent: deque[str], names: Sequence[str] | None) -> None:
         """`names` are those of `--columns`, for a log that lost its header."""
         super().__init__(recent)
-        self._names, self.used_names = names, False
+        self._names = names
+        self.used_names = False
         self._fields: list[str] = []
         self._names_entities = True
         # In an excerpt the header can come late.

@@ -31,7 +31,8 @@ class Gpustat(Screen):
             return False
         header = _HEADER.fullmatch(self.recent[-1]) if self.recent else None
         if header and date_among([header["date"]]):
-            self._host, self.recent[-1] = header["host"], header["date"]
+            self._host = header["host"]
+            self.recent[-1] = header["date"]
         if util := _UTIL.match(text, gpu.end()):
             self.add(line, f"{self._host}/{gpu[1]}", util[1], text[: gpu.start()])
         else:

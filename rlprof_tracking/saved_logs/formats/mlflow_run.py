@@ -21,7 +21,8 @@ def read_mlflow_run(run_id: str, tracking_uri: str | None) -> LogRows:
             "the run has no system/gpu_N_utilization_percentage; MLflow logs it on a machine with a GPU, "
             "if MLFLOW_ENABLE_SYSTEM_METRICS_LOGGING=true and nvidia-ml-py is installed"
         )
-    rows, times_ms = LogRows("the run's system metrics"), []
+    rows = LogRows("the run's system metrics")
+    times_ms = []
     for key, points in metrics.items():
         time_ms, util_pct = np.array(points, np.float64).T
         wrong = (util_pct < 0) | (util_pct > 100)

@@ -23,7 +23,9 @@ def read_query_table(sheets: Iterator[Sheet], has_period: bool, notes: list[str]
         notes.append(
             "the phase column was not used, since a reading can span many phases; give intervals with --phases"
         )
-    rows, gpus, times = LogRows("the table's rows"), GpuColumn(first), TimeColumn(first)
+    rows = LogRows("the table's rows")
+    gpus = GpuColumn(first)
+    times = TimeColumn(first)
     rows.models = first.cells.get("name", [])
     for sheet in chain([first], sheets):
         for row, date in sheet.rounds.items():
@@ -42,7 +44,8 @@ def read_query_table(sheets: Iterator[Sheet], has_period: bool, notes: list[str]
 
 def _refuse_ratios(first: Sheet, rows: LogRows) -> None:
     """nvidia-smi writes whole percents, so fractions that never pass 1 may as well be ratios."""
-    column, utils = first.columns["util"], np.asarray(rows.util_pct)
+    column = first.columns["util"]
+    utils = np.asarray(rows.util_pct)
     if column.unit or any("%" in cell for cell in first.cells["util"]) or (utils > 1).any():
         return
     fractions = (utils > 0) & (utils < 1)

@@ -38,7 +38,8 @@ class SmiScreen(Screen):
             self.cut_off(line)
         elif not _TITLE.search(text):
             return self._is_box(text)
-        self._gpu, self._in_box = "", True
+        self._gpu = ""
+        self._in_box = True
         return True
 
     def _is_box(self, text: str) -> bool:
