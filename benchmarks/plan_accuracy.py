@@ -49,7 +49,8 @@ def measure(algorithm: str, pilot_steps: int, folder: Path) -> str:
     plan = json.loads(subprocess.run([*command, "--json"], check=True, capture_output=True).stdout)
     full_steps, real_s = in_new_process(algorithm, full, plan["steps"])
     ideal_s = plan["ideal_hours_per_run"] * 3600
-    low_s, high_s = (plan["hours_per_run"][end] * 3600 for end in ("low", "high"))
+    low_s = plan["hours_per_run"]["low"] * 3600
+    high_s = plan["hours_per_run"]["high"] * 3600
     return (
         f"| {algorithm}, CartPole | {steps:,} steps, {pilot_s:.1f} s | {full_steps:,} | {ideal_s:.1f} s "
         f"| {low_s:.1f} to {high_s:.1f} s | {real_s:.1f} s | {real_s / ideal_s:.2f} |"

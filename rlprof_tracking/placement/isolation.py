@@ -5,7 +5,7 @@ from __future__ import annotations
 import copy
 import inspect
 import random
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any, TypeVar
 
@@ -38,6 +38,36 @@ def random_state_kept(devices: Iterable[torch.device]) -> Iterator[None]:
         torch.set_rng_state(cpu)
         for device, state in others.items():
             getattr(torch, device.type).set_rng_state(state, device)
+
+
+@contextmanager
+def buffers_kept(function: Callable[[Any], Any]) -> Iterator[Callable[[Any], Any]]:
+    """Gives a stand-in for `function`, and puts back the buffers of the modules that its first call runs.
+
+    A loss may run networks of the user's that we cannot see to copy, and batch norm writes to its buffers.
+    """
+    saved: dict[torch.Tensor, torch.Tensor] = {}
+    is_first_call = True
+
+    def save(module: torch.nn.Module, _inputs: object) -> None:
+        for buffer in module.buffers():
+            if buffer not in saved:
+                saved[buffer] = buffer.detach().clone()
+
+    def stand_in(argument: Any) -> Any:
+        nonlocal is_first_call
+        if not is_first_call:  # the hook would slow the calls that are timed
+            return function(argument)
+        is_first_call = False
+        with torch.nn.modules.module.register_module_forward_pre_hook(save):
+            return function(argument)
+
+    try:
+        yield stand_in
+    finally:
+        for buffer, value in saved.items():
+            if not torch.equal(buffer, value):
+                buffer.data.copy_(value)
 
 
 class DrawsInFp32(TorchDispatchMode):  # type: ignore[misc]

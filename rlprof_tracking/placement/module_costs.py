@@ -6,6 +6,7 @@ import functools
 import itertools
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -13,7 +14,7 @@ import torch
 from rlprof_tracking.placement import Operation
 from rlprof_tracking.placement.apply import map_tensors, move_module, move_optimizer, run_module, tensors_in
 from rlprof_tracking.placement.costs import Edge, Op
-from rlprof_tracking.placement.isolation import deep_copy, drop_patches
+from rlprof_tracking.placement.isolation import buffers_kept, deep_copy, drop_patches
 from rlprof_tracking.placement.op_costs import Bench, Readout, Specimen
 
 
@@ -35,6 +36,14 @@ def _check(name: str, operation: Operation) -> None:
 
 @contextmanager
 def _specimen(operation: Operation, device: torch.device, precision: str) -> Iterator[Specimen]:
+    if operation.loss is None:
+        yield _on_a_copy(operation, device, precision)
+        return
+    with buffers_kept(operation.loss) as loss:
+        yield _on_a_copy(replace(operation, loss=loss), device, precision)
+
+
+def _on_a_copy(operation: Operation, device: torch.device, precision: str) -> Specimen:
     module, optimizer = deep_copy((operation.module, operation.optimizer))
     drop_patches(*module.modules())
     move_module(module, device)
@@ -70,7 +79,7 @@ def _specimen(operation: Operation, device: torch.device, precision: str) -> Ite
             raise FloatingPointError from None
         hook.remove()
 
-    yield Specimen(run, trace)
+    return Specimen(run, trace)
 
 
 def _edges(operations: Mapping[str, Operation], ops: Mapping[str, Op], bench: Bench) -> list[Edge]:

@@ -12,8 +12,9 @@ from pathlib import Path
 from typing import Any
 
 from rlprof_tracking.analysis.arrays import profile_env_wrappers, track_gpu_utilization
+from rlprof_tracking.records.folder import WINDOWS
 from rlprof_tracking.records.user_files import MIB, parse_json
-from rlprof_tracking.saved_logs.clocks import align
+from rlprof_tracking.saved_logs.clocks import align, with_pauses
 from rlprof_tracking.saved_logs.columns import Sheet
 from rlprof_tracking.saved_logs.contents import Content, read_content
 from rlprof_tracking.saved_logs.figures import with_gpu_hours
@@ -139,6 +140,8 @@ def _read_phases(path: Path, notes: list[str]) -> dict[str, PhaseIntervals]:
         if not isinstance(table, Sheet) or table.kind != "intervals":
             raise ValueError("--phases needs a table with the columns start_ms, end_ms and phase")
         phases = read_intervals(table, own_notes)
+    if run_of(path) and (path.parent / WINDOWS).is_file():
+        phases = {gpu: with_pauses(intervals, path.parent) for gpu, intervals in phases.items()}
     notes += [f"{path}: {note}" for note in own_notes]
     return phases
 

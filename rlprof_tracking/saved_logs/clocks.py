@@ -2,7 +2,12 @@
 
 from __future__ import annotations
 
+from pathlib import Path
+
+import numpy as np
+
 from rlprof_tracking.analysis.arrays import Floats
+from rlprof_tracking.records.folder import read_windows
 from rlprof_tracking.records.meta import RunMeta
 from rlprof_tracking.saved_logs.dates import UNIX_FROM_MS
 from rlprof_tracking.saved_logs.readings import GpuLog
@@ -10,6 +15,20 @@ from rlprof_tracking.saved_logs.timings import PhaseIntervals
 
 #: One GPU's reading times and phases, in milliseconds since the log's first reading.
 Aligned = tuple[Floats, PhaseIntervals]
+
+
+def with_pauses(intervals: PhaseIntervals, run_dir: Path) -> PhaseIntervals:
+    """A run's own times leave out every pause, such as that before a resume. Its windows show how long each was."""
+    times = [(window.wall_ns / 1e6, window.unix_ms) for window in read_windows(run_dir) if window.rank == 0]
+    if not times:
+        return intervals
+    lengths_ms, closed_unix_ms = np.array(times).T
+    closed_ms = np.cumsum(lengths_ms)
+    lag_ms = closed_unix_ms - closed_ms
+    paused_ms = np.maximum.accumulate(lag_ms - lag_ms[0])
+    middles_ms = (intervals.start_ms + intervals.end_ms) / 2
+    window = np.searchsorted(closed_ms, middles_ms).clip(max=len(times) - 1)
+    return intervals.moved(paused_ms[window])
 
 
 def align(
@@ -46,8 +65,7 @@ def align(
     for gpu, readings in log.gpus.items():
         own = phases.get(gpu) if len(phases) > 1 else next(iter(phases.values()))
         if own is not None and readings.time_ms is not None:
-            moved = own._replace(start_ms=own.start_ms + shift, end_ms=own.end_ms + shift)
-            aligned[gpu] = readings.time_ms - first_ms, moved
+            aligned[gpu] = readings.time_ms - first_ms, own.moved(shift)
     if not aligned:
         raise ValueError(f"the phases are those of GPUs {', '.join(phases)}, and the log has none of them")
     if not any(_overlap(*pair) for pair in aligned.values()):

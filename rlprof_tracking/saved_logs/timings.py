@@ -34,6 +34,9 @@ class PhaseIntervals(NamedTuple):
     phases: list[str]
     util_pct: Floats  #: NaN where it was not measured
 
+    def moved(self, by_ms: float | Floats) -> PhaseIntervals:
+        return self._replace(start_ms=self.start_ms + by_ms, end_ms=self.end_ms + by_ms)
+
 
 def read_intervals(table: Sheet, notes: list[str]) -> dict[str, PhaseIntervals]:
     """By GPU."""

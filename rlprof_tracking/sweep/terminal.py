@@ -38,7 +38,7 @@ def run_with_progress(
     if trials:
         out.print(printable(f"Resuming {sweep.path}: {len(trials)} of {len(order)} runs have finished."))
     if sweep.script_has_changed:
-        warn("the script has changed since some of those runs; to measure all again, give a new --run-name")
+        warn("the script has changed, so the runs of its earlier version are made again")
     current = TextColumn("{task.description}", markup=False)
     columns = BarColumn(), MofNCompleteColumn(), TimeElapsedColumn(), current
     # Each redraw takes CPU time from the run that is being measured.

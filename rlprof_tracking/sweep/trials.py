@@ -55,10 +55,10 @@ class Sweep:
     path: Path
     flags: Sequence[str]  #: for `rlprof run`
     timeout_s: float | None
-    script_has_changed: bool = False  #: since a trial that was reused
+    script_has_changed: bool = False  #: since a trial that had finished
 
     def earlier(self, combination: Combination, repeat: int) -> Trial | None:
-        """The trial, if it has finished before and its run can still be read."""
+        """The trial, if it has finished before, with the script as it is now, and its run can still be read."""
         try:
             receipt_path = self._log(_stem(combination, repeat), "json")
             receipt = json.loads(receipt_path.read_bytes())
@@ -67,7 +67,9 @@ class Sweep:
             run = _finished_run(self.path / name)
         except (OSError, ValueError, LookupError, TypeError):
             return None
-        self.script_has_changed |= script != _script_digest(combination)
+        if script != _script_digest(combination):
+            self.script_has_changed = True
+            return None
         trial = self._trial(combination, repeat, name)
         return trial("finished", None, run=run, reused=True)
 

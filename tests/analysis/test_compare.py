@@ -84,6 +84,7 @@ def test_equal_runs_are_seldom_called_different_and_a_real_gain_is_found(windows
     # Building a run is the slow part, so each is compared with both of its neighbours.
     runs = (noisy(1000 * gain if index % 2 else 1000) for index in range(201))
     found = [compare(*pair)["runs"][1]["beyond_noise"] for pair in pairwise(runs)]
+    assert set(found) <= {True, False}
     assert least <= sum(found) / len(found) <= most
 
 

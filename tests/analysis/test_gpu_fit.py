@@ -55,9 +55,15 @@ def simulate(loop, period, held, seed, seconds=60):
 def test_no_figure_lies_outside_its_stated_error(loop, period, held):
     for seed in range(3):
         fit = simulate(LOOPS[loop], period, held, seed)
-        assert fit.util_pct or fit.joint_util_pct is not None
         for name, util in fit.util_pct.items():
             assert abs(util - TRUTH[name]) <= fit.error_pct[name], name
+        rest = [(name, seconds) for name, seconds in LOOPS[loop] if name not in fit.util_pct]
+        if rest:
+            truth = np.average([TRUTH[name] for name, _ in rest], weights=[seconds for _, seconds in rest])
+            # The simulation stretches each phase by chance, which moves the truth by up to 3 points.
+            assert abs(fit.joint_util_pct - truth) <= fit.joint_error_pct + 3
+        if loop == "slow":
+            assert fit.util_pct
 
 
 @pytest.mark.parametrize("held", [False, True])
@@ -115,11 +121,11 @@ def test_readings_of_a_real_h200_stay_within_the_stated_error():
     sums = ReadingSums().add(["busy", "rest"], edges_s, cumulative, read_s, readings)
     hundredfold = {key: 100 * value for key, value in sums.items()}  # a longer run must not make it overconfident
     assert readings.mean() == pytest.approx(100 * cumulative[0, -1] / edges_s[-1], abs=4)
-    for each in (sums, hundredfold):
-        fit = fit_phases(each, dict(zip(["busy", "rest"], cumulative[:, -1], strict=True)), readings.mean())
-        for name, util in fit.util_pct.items():
-            assert abs(util - {"busy": 100, "rest": 0}[name]) <= fit.error_pct[name]
-    assert fit.util_pct.keys() == {"busy", "rest"}
+    times = dict(zip(["busy", "rest"], cumulative[:, -1], strict=True))
+    assert fit_phases(sums, times, readings.mean()).util_pct == {}  # 12 s are too few
+    fit = fit_phases(hundredfold, times, readings.mean())
+    for name, truth in {"busy": 100, "rest": 0}.items():
+        assert abs(fit.util_pct[name] - truth) <= fit.error_pct[name]
 
 
 def test_a_traces_slowdown_corrects_only_the_phases_own_work():

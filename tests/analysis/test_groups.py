@@ -92,7 +92,10 @@ def test_many_equal_settings_seldom_hold_any_false_difference():
         runs = [
             run(f"{lr}/{seed}", round(rng.gauss(1e4, 500)), lr=lr, seed=seed) for lr in range(8) for seed in (0, 1, 2)
         ]
-        alarms += any(group["beyond_noise"] for group in compare(runs)["groups"])
+        answers = [group["beyond_noise"] for group in compare(runs)["groups"][1:]]
+        assert len(answers) == 7
+        assert None not in answers
+        alarms += any(answers)
     assert alarms <= 8
 
 
@@ -106,7 +109,9 @@ def test_equal_settings_seldom_differ_in_what_a_target_costs_even_if_seeds_fail(
         return Attempts(Attempt(each < limit, own, None) for each, own in zip(hours, spent, strict=True))
 
     found = [cheapest({"a": attempts(), "b": attempts()}, None) for _ in range(1000)]
-    assert sum(bool(best and best["beyond_noise"]) for best in found) <= 55
+    answers = [best["beyond_noise"] for best in found if best]
+    assert answers.count(True) <= 55
+    assert answers.count(False) >= 900
 
 
 @pytest.mark.parametrize(("seeds", "beyond"), [((0, 1, 2), True), ((0, 0, 0), None)])

@@ -173,12 +173,14 @@ class Noisy(nn.Module):
 
 def test_plain_modules_are_left_as_they_were_and_their_noise_is_no_error():
     torch.manual_seed(0)
-    net, critic = Noisy(), nn.Linear(8, 1)
+    net = Noisy()
+    critic = nn.Sequential(nn.Linear(8, 1), nn.BatchNorm1d(1, momentum=0.5))
+    nn.init.ones_(critic[1].bias)
     optimizer = torch.optim.Adam(net.parameters())
     inputs = ({"x": torch.randn(64, 8)}, torch.arange(8) < 2)
 
     def loss(outputs):
-        return critic(outputs["sample"]).square().mean()
+        return critic(outputs["sample"]).square().mean() + outputs["sample"].square().mean()
 
     loss(net(*copy.deepcopy(inputs))).backward()
     optimizer.step()

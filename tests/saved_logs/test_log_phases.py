@@ -10,6 +10,8 @@ import pytest
 
 from rlprof_tracking.records.meta import RunMeta
 from rlprof_tracking.records.timeline import Timeline
+from rlprof_tracking.records.window import Window
+from tests.made_runs import make_run
 
 TRUTH = {"env": 0, "inference": 30, "update": 90}
 START = datetime(2025, 3, 4, 10)
@@ -53,8 +55,7 @@ def utils_of(figures):
 
 def assert_within_error(figures):
     for name, stats in figures["phase_stats"].items():
-        if stats["avg_util_pct"] is not None:
-            assert abs(stats["avg_util_pct"] - TRUTH[name]) <= stats["util_error_pct"], name
+        assert abs(stats["avg_util_pct"] - TRUTH[name]) <= stats["util_error_pct"], name
 
 
 @pytest.fixture
@@ -99,9 +100,18 @@ def test_phases_faster_than_the_counter_get_no_figure(analyze):
     assert "too short" in analyze.warnings
 
 
-def test_polling_in_step_with_a_slow_counter_claims_nothing_wrong(analyze):
-    log = simulate([("env", 0.5), ("update", 0.3)], 120, poll_s=1, period_s=1)
-    assert_within_error(analyze.gpu(log, "--phases", "phases.csv"))
+def test_polling_in_step_with_a_slow_counter_gives_only_a_joint_figure(analyze):
+    figures = analyze.gpu(
+        simulate([("env", 0.5), ("update", 0.3)], 120, poll_s=1, period_s=1), "--phases", "phases.csv"
+    )
+    assert utils_of(figures) == {"env": None, "update": None}
+    assert figures["joint_util"]["avg_util_pct"] == pytest.approx(90 * 0.3 / 0.8, abs=2)
+
+
+def test_the_same_loop_is_resolved_under_a_fast_counter(analyze):
+    figures = analyze.gpu(simulate([("env", 0.5), ("update", 0.3)], 120), "--phases", "phases.csv")
+    assert figures["phase_stats"].keys() == {"env", "update"}
+    assert_within_error(figures)
 
 
 def test_gaps_between_sampled_stretches_are_not_a_phase(analyze):
@@ -131,6 +141,15 @@ def test_a_run_folders_intervals_count_from_the_runs_start(analyze, zone):
     Path("run.json").write_text(json.dumps(RunMeta(started_unix_ms=START_IN_UTC_MS - 44_000).to_json()))
     assert utils_of(analyze.gpu(log, "--phases", "intervals.csv")) == pytest.approx(TRUTH, abs=2)
     assert analyze.warnings == ""
+
+
+def test_intervals_after_a_resume_are_matched_to_the_time_at_which_they_ran(analyze, zone):
+    zone("UTC0")
+    windows = [Window(wall_ns=10 * 10**9, unix_ms=START_IN_UTC_MS + end_ms) for end_ms in (10_000, 40_000)]
+    make_run(Path(), windows, started_unix_ms=START_IN_UTC_MS)
+    Path("intervals.csv").write_text("start_ms,end_ms,phase\n0,10000,env\n10000,20000,update\n")
+    log = log_of(range(41), [10] * 11 + [0] * 20 + [90] * 10)  # nothing ran from 10 s to 30 s
+    assert utils_of(analyze.gpu(log, "--phases", "intervals.csv")) == {"env": 10, "update": 90}
 
 
 def test_the_offset_says_when_the_phases_began(analyze):

@@ -102,6 +102,12 @@ VALID = [
 DAMAGE = [*'\n,;"#-.09[{\0\x1b', "", "e999", "null", "NaN", "9" * 30]
 
 
+@pytest.mark.parametrize("text", VALID)
+def test_the_files_that_are_damaged_below_give_figures_when_whole(analyze, text):
+    result = analyze(text)
+    assert result.get("total_overhead_ms") or result["gpus"]["0"]["total_time_ms"]
+
+
 @settings(seeded, max_examples=250)
 @given(
     st.sampled_from(VALID),

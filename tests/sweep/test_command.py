@@ -89,8 +89,8 @@ def test_a_failing_combination_is_skipped_and_tried_again_on_resume(sweep):
     assert load_run(broken["runs"][0]["run_dir"]).summary()["status"] == "failed"
 
     Path("train.py").write_text(SCRIPT + "# edited")
-    assert "the script has changed" in sweep("fast,slow")[1]
-    assert len(calls()) == 4
+    assert "the script has changed" in sweep("fast")[1]
+    assert calls()[4:] == [["fast"]]
 
 
 def test_repeats_go_round_by_round_and_arguments_reach_the_script_as_text(sweep):
@@ -149,6 +149,39 @@ def test_a_command_that_ignores_sigterm_is_killed(monkeypatch):
     finally:
         signal.signal(signal.SIGTERM, previous)
     assert (status, children[0].returncode) == (None, -signal.SIGKILL)
+
+
+only_linux = pytest.mark.skipif(sys.platform != "linux", reason="needs prctl")
+
+
+@only_linux
+def test_a_daemon_that_detaches_at_once_is_killed_and_our_other_children_are_not():
+    sleep = [sys.executable, "-c", "import time; time.sleep(120)"]
+    detach = f"import subprocess; print([subprocess.Popen({sleep}, start_new_session=True).pid])"
+    with subprocess.Popen(sleep) as bystander:
+        try:
+            assert process_tree.run_tree([sys.executable, "-c", detach], Path("pids"), Path("e"), None) == 0
+            assert bystander.poll() is None
+        finally:
+            bystander.kill()
+    (daemon,) = json.loads(Path("pids").read_text())
+    assert not psutil.pid_exists(daemon)
+
+
+@only_linux
+def test_the_command_ends_if_the_sweep_is_killed():
+    hang = "import os, time; print([os.getpid()], flush=True); time.sleep(120)"
+    run = f"run_tree({[sys.executable, '-c', hang]}, Path('pids'), Path('e'), None)"
+    script = f"from pathlib import Path; from {process_tree.__name__} import run_tree; {run}"
+    with subprocess.Popen([sys.executable, "-c", script]) as sweep:
+        while not (Path("pids").exists() and Path("pids").read_text()):
+            assert sweep.poll() is None
+            time.sleep(0.05)
+        sweep.kill()
+    deadline = time.monotonic() + 60
+    while survivors() and time.monotonic() < deadline:
+        time.sleep(0.05)
+    assert survivors() == []
 
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])

@@ -58,6 +58,8 @@ def test_equal_settings_seldom_have_a_clear_best(settings):
         runs = [trial for name in settings for trial in trials(name, rng.gauss(10, 1), rng.gauss(10, 1))]
         clear += compare_sweep(runs)["best_beyond_noise"]
     assert clear <= 0.05 * 300
+    apart = [trial for name in settings for trial in trials(name, *([1, 1.1] if name == "b" else [10, 11]))]
+    assert compare_sweep(apart)["best_beyond_noise"] is True
 
 
 def test_the_best_is_the_cheapest_to_the_target_and_swept_seeds_are_repeats(capsys):
