@@ -15,11 +15,10 @@ from rlprof_tracking.accounting.usage import AMOUNTS, RunUsage, add_up_usage, en
 from rlprof_tracking.analysis.compare.grouping import seed_of
 from rlprof_tracking.analysis.compare.learning import Attempt, shared_target
 from rlprof_tracking.analysis.compute import compute_report
-from rlprof_tracking.analysis.history import History
-from rlprof_tracking.analysis.returns import SPENDING, episode_return
+from rlprof_tracking.analysis.returns import SPENDING, LearningCurve, episode_return
 from rlprof_tracking.records import folder
 from rlprof_tracking.records.meta import RunMeta
-from rlprof_tracking.records.window import Window
+from rlprof_tracking.records.window import Window, WindowSum
 
 #: Windows that take less room than this are read about as fast as the summary that was derived from them.
 _SMALL_BYTES = 16_384
@@ -118,9 +117,15 @@ def _run_folders(roots: Sequence[Path], skipped: dict[Path, str]) -> Iterator[Pa
 def _usage(stored: _Stored, target: float | None) -> RunUsage:
     if stored.size > _SMALL_BYTES and (usage := _from_summary(stored, target)):
         return usage
-    history = History(folder.read_windows(stored.path))
-    ranks = history.totals()
-    attempt = None if target is None else Attempt.of(history.curve, ranks, target, seed_of(stored.meta))
+    # A `History` would also make series, which cost more than all the rest in a short run.
+    sums: defaultdict[int, WindowSum] = defaultdict(WindowSum, {0: WindowSum()})
+    curve = LearningCurve()
+    for window in folder.read_windows(stored.path):
+        sums[window.rank].add(window, returns=window.returns[-1:])
+        if target is not None and window.rank == 0:
+            curve.add(window)
+    ranks = [sums[rank].total() for rank in sorted(sums)]
+    attempt = None if target is None else Attempt.of(curve, ranks, target, seed_of(stored.meta))
     return RunUsage(stored.meta, compute_report(ranks, stored.meta), episode_return(ranks), attempt)
 
 

@@ -33,7 +33,7 @@ class Series:
 
     def add(self, window: Window, count: int = 1) -> None:
         """`window` is the sum of `count` windows, for which there must be room."""
-        self._open.add(_amounts_only(window))
+        self._open.add(window)
         self._windows_in_open += count
         if self.room:
             return
@@ -157,9 +157,10 @@ class History:
             self._steady[window.rank].add(window)
         if window.rank == 0:
             self.curve.add(window)
-            self._series.add(window, count)
+            amounts = _amounts_only(window)
+            self._series.add(amounts, count)
             if not window.warmup:
-                self._steady_series.add(window, count)
+                self._steady_series.add(amounts, count)
 
     def add_alerts(self, alerts: Iterable[Mapping[str, Any]]) -> None:
         for alert in alerts:

@@ -190,3 +190,10 @@ def test_runs_come_from_an_mlflow_experiment_or_search(rlprof, mlflow_client, tm
     ):
         status, _, err = rlprof("compare", *flags)
         assert (status, err.count("\n"), cause in err) == (2, 1, True)
+
+
+def test_a_run_without_a_target_is_judged_by_that_of_the_others(rlprof, tmp_path):
+    plain = make_run(tmp_path / "plain", learning(1000, 4000))
+    aimed = make_run(tmp_path / "aimed", learning(1000, 2000), target_return=100.0)
+    result = json.loads(rlprof("compare", plain, aimed, "--json")[1])
+    assert [run["to_target"]["env_steps"] for run in result["runs"]] == [4000, 2000]
