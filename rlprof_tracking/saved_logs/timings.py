@@ -15,10 +15,10 @@ from rlprof_tracking.analysis.gpu_busy import phase_codes
 from rlprof_tracking.analysis.phases import percent
 from rlprof_tracking.records.folder import INTERVALS, read_meta
 from rlprof_tracking.records.meta import RunMeta
+from rlprof_tracking.saved_logs.columns import Sheet
 from rlprof_tracking.saved_logs.figures import overall_figures, phase_figures
 from rlprof_tracking.saved_logs.gpu_rows import GpuColumn
 from rlprof_tracking.saved_logs.numbers import times_ms, utilization_pct
-from rlprof_tracking.saved_logs.table import Sheet
 
 # Times written with three decimals can overlap by this much through rounding alone.
 _ROUNDING_MS = 0.0015
@@ -34,12 +34,16 @@ class PhaseIntervals(NamedTuple):
     phases: list[str]
     util_pct: Floats  #: NaN where it was not measured
 
+    def moved(self, by_ms: float | Floats) -> PhaseIntervals:
+        return self._replace(start_ms=self.start_ms + by_ms, end_ms=self.end_ms + by_ms)
+
 
 def read_intervals(table: Sheet, notes: list[str]) -> dict[str, PhaseIntervals]:
     """By GPU."""
     if "phase" not in table.cells:
         raise ValueError("a table of intervals needs a phase column: start_ms,end_ms,phase,util_pct")
-    starts, ends = times_ms(table, "start"), times_ms(table, "end")
+    starts = times_ms(table, "start")
+    ends = times_ms(table, "end")
     table.refuse("end", ends < starts, "is before the interval's start")
     utils = utilization_pct(table) if "util" in table.cells else np.full(len(starts), np.nan)
     phases = _names(table, "phase", notes)
@@ -50,15 +54,19 @@ def read_intervals(table: Sheet, notes: list[str]) -> dict[str, PhaseIntervals]:
     for gpu in np.unique(indices).tolist():
         rows = np.flatnonzero(indices == gpu)
         rows = rows[np.lexsort((ends[rows], starts[rows]))]
-        overlaps = starts[rows][1:] < np.maximum.accumulate(ends[rows])[:-1] - _ROUNDING_MS
+        own_starts = starts[rows]
+        latest_ends = np.maximum.accumulate(ends[rows])
+        overlaps = own_starts[1:] < latest_ends[:-1] - _ROUNDING_MS
         if overlaps.any():
             at = int(overlaps.argmax())
             why = f"lies within the interval of line {table.lines[rows[at]]}; each instant must have one phase"
             raise table.error("start", rows[at + 1], why)
-        own_ends = np.minimum(ends[rows], np.r_[starts[rows][1:], np.inf])
-        if not (own_ends > starts[rows]).any():
+        next_starts = np.r_[own_starts[1:], np.inf]
+        own_ends = np.minimum(ends[rows], next_starts)
+        if not (own_ends > own_starts).any():
             raise table.error("end", rows[0], "is the interval's start, and no other interval takes any time")
-        gpus[str(gpu)] = PhaseIntervals(starts[rows], own_ends, [phases[row] for row in rows.tolist()], utils[rows])
+        own_phases = [phases[row] for row in rows.tolist()]
+        gpus[str(gpu)] = PhaseIntervals(own_starts, own_ends, own_phases, utils[rows])
     return gpus
 
 
@@ -76,8 +84,9 @@ def interval_figures(intervals: PhaseIntervals, notes: list[str]) -> dict[str, A
     durations = end_ms - start_ms
     known = ~np.isnan(util_pct)
     if known.all():
-        gaps = np.r_[0, np.cumsum(start_ms[1:] - end_ms[:-1])]
-        return track_gpu_utilization(np.maximum.accumulate(np.r_[start_ms[0], end_ms - gaps]), util_pct, phases)
+        gaps_so_far = np.r_[0, np.cumsum(start_ms[1:] - end_ms[:-1])]
+        boundaries = np.r_[start_ms[0], end_ms - gaps_so_far]
+        return track_gpu_utilization(np.maximum.accumulate(boundaries), util_pct, phases)
 
     names, codes = phase_codes(phases)
     times = np.bincount(codes, durations)
@@ -89,7 +98,8 @@ def interval_figures(intervals: PhaseIntervals, notes: list[str]) -> dict[str, A
     average = None
     if percent(float(times[seen].sum()), total) >= 100 - _MOST_UNMEASURED_PCT:
         average = float(np.average(utils, weights=times[seen]))
-    notes.append(f"util_pct is missing for {percent(float(durations[~known].sum()), total):.3g} % of the time")
+    missing_pct = percent(float(durations[~known].sum()), total)
+    notes.append(f"util_pct is missing for {missing_pct:.3g} % of the time")
     by_phase = {names[code]: util for code, util in zip(seen.tolist(), utils.tolist(), strict=True)}
     # The phases with no figure are then so short that the average can stand in when they are ranked.
     figures = phase_figures(dict(zip(names, times.tolist(), strict=True)), by_phase, average)
@@ -101,18 +111,22 @@ def wrapper_figures(table: Sheet, notes: list[str]) -> dict[str, Any]:
     table.refuse("cumulative", times < 0, "is negative")
     by_layer: dict[str, list[float]] = {}
     for name, time in zip(_names(table, "wrapper", notes), times.tolist(), strict=True):
-        by_layer.setdefault(name, []).extend([] if math.isnan(time) else [time])
+        layer_times = by_layer.setdefault(name, [])
+        if not math.isnan(time):
+            layer_times.append(time)
     names = [name for name, own in by_layer.items() if own]
     if not names:
         raise table.error("cumulative", 0, "is not a number, and no other row has one")
-    if len(missing := np.flatnonzero(np.isnan(times))):
+    missing = np.flatnonzero(np.isnan(times))
+    if len(missing):
         notes.append(f"line {table.lines[missing[0]]}: rows with no time were left out ({len(missing):,} in all)")
     if untimed := [name for name, own in by_layer.items() if not own]:
         listed = ", ".join(f"{name!r:.50}" for name in untimed[:5])
         notes.append(f"layers with no time at all are left out, and count towards any layer around them: {listed}")
     samples = [by_layer[name] for name in names]
     if min(samples[-1]) > max(samples[0]):
-        outer, inner = f"{names[0]!r:.50}", f"{names[-1]!r:.50}"
+        outer = f"{names[0]!r:.50}"
+        inner = f"{names[-1]!r:.50}"
         notes.append(f"{inner} takes longer than {outer}, which should hold it; is the outermost first?")
     return profile_env_wrappers(names, samples)
 
@@ -125,7 +139,8 @@ def _names(table: Sheet, role: str, notes: list[str]) -> list[str]:
         raise table.error(role, names.index(""), "is empty")
     spellings: dict[str, str] = {}
     for name in dict.fromkeys(names):
-        first = spellings.setdefault(unicodedata.normalize("NFKC", name).casefold().rstrip("."), name)
+        loose_form = unicodedata.normalize("NFKC", name).casefold().rstrip(".")
+        first = spellings.setdefault(loose_form, name)
         if first != name:
             notes.append(f"line {table.lines[names.index(name)]}: {name!r:.50} was counted apart from {first!r:.50}")
             break

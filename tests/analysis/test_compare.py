@@ -5,11 +5,13 @@ from itertools import pairwise
 import pytest
 
 from rlprof_tracking.analysis.compare import compare_runs, slower_runs
+from rlprof_tracking.analysis.compare.runs import ComparedRun
 from tests.report.runs import ns, run_of, window
 
 
 def compare(*runs):
-    result = compare_runs([(name, run.meta, run.history) for name, run in zip("abc", runs, strict=False)])
+    named = zip("abc", runs, strict=False)
+    result = compare_runs([ComparedRun(name, run.meta, run.history, None) for name, run in named])
     return json.loads(json.dumps(result, allow_nan=False))
 
 
@@ -82,6 +84,7 @@ def test_equal_runs_are_seldom_called_different_and_a_real_gain_is_found(windows
     # Building a run is the slow part, so each is compared with both of its neighbours.
     runs = (noisy(1000 * gain if index % 2 else 1000) for index in range(201))
     found = [compare(*pair)["runs"][1]["beyond_noise"] for pair in pairwise(runs)]
+    assert set(found) <= {True, False}
     assert least <= sum(found) / len(found) <= most
 
 

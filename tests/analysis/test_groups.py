@@ -5,6 +5,7 @@ import pytest
 
 from rlprof_tracking.analysis.compare import compare_runs
 from rlprof_tracking.analysis.compare.learning import Attempt, Attempts, cheapest
+from rlprof_tracking.analysis.compare.runs import ComparedRun
 from rlprof_tracking.analysis.noise import Scatter, gap
 from rlprof_tracking.records.trails import Trail
 from rlprof_tracking.report.comparison_verdict import verdict
@@ -12,8 +13,8 @@ from tests.made_runs import learning
 from tests.report.runs import ns, run_of, window
 
 
-def compare(runs, **options):
-    return compare_runs([(run.meta.name, run.meta, run.history) for run in runs], **options)
+def compare(runs, by=(), target=None):
+    return compare_runs([ComparedRun(run.meta.name, run.meta, run.history, target) for run in runs], by, target)
 
 
 def run(name, steps=1000, windows=1, tags=None, **settings):
@@ -91,7 +92,10 @@ def test_many_equal_settings_seldom_hold_any_false_difference():
         runs = [
             run(f"{lr}/{seed}", round(rng.gauss(1e4, 500)), lr=lr, seed=seed) for lr in range(8) for seed in (0, 1, 2)
         ]
-        alarms += any(group["beyond_noise"] for group in compare(runs)["groups"])
+        answers = [group["beyond_noise"] for group in compare(runs)["groups"][1:]]
+        assert len(answers) == 7
+        assert None not in answers
+        alarms += any(answers)
     assert alarms <= 8
 
 
@@ -105,7 +109,9 @@ def test_equal_settings_seldom_differ_in_what_a_target_costs_even_if_seeds_fail(
         return Attempts(Attempt(each < limit, own, None) for each, own in zip(hours, spent, strict=True))
 
     found = [cheapest({"a": attempts(), "b": attempts()}, None) for _ in range(1000)]
-    assert sum(bool(best and best["beyond_noise"]) for best in found) <= 55
+    answers = [best["beyond_noise"] for best in found if best]
+    assert answers.count(True) <= 55
+    assert answers.count(False) >= 900
 
 
 @pytest.mark.parametrize(("seeds", "beyond"), [((0, 1, 2), True), ((0, 0, 0), None)])

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import re
 
-from rlprof_tracking.saved_logs.date_lines import date_among
+from rlprof_tracking.saved_logs.dates import date_among
 from rlprof_tracking.saved_logs.formats.screen import Screen
 from rlprof_tracking.saved_logs.lines import FileLine
 
@@ -31,7 +31,8 @@ class Gpustat(Screen):
             return False
         header = _HEADER.fullmatch(self.recent[-1]) if self.recent else None
         if header and date_among([header["date"]]):
-            self._host, self.recent[-1] = header["host"], header["date"]
+            self._host = header["host"]
+            self.recent[-1] = header["date"]
         if util := _UTIL.match(text, gpu.end()):
             self.add(line, f"{self._host}/{gpu[1]}", util[1], text[: gpu.start()])
         else:
@@ -43,11 +44,13 @@ class GpustatJson(Screen):
     """`--json` in a loop gives one document after another, the last of them often cut off. No parser takes that."""
 
     what = "gpustat's JSON"
-    _host = _index = ""
+    _host = ""
+    _index = ""
     _began = False
 
     def take(self, line: FileLine, text: str) -> bool:
-        for key, value in _JSON_FIELD.findall(text) if '":' in text else ():
+        fields = _JSON_FIELD.findall(text) if '":' in text else []
+        for key, value in fields:
             if key == "hostname":
                 self._host = value.strip('"')
             elif key == "query_time":

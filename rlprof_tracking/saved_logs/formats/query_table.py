@@ -7,10 +7,10 @@ from itertools import chain
 
 import numpy as np
 
+from rlprof_tracking.saved_logs.columns import Sheet
 from rlprof_tracking.saved_logs.gpu_rows import GpuColumn
 from rlprof_tracking.saved_logs.log_rows import LogRows
 from rlprof_tracking.saved_logs.numbers import utilization_pct
-from rlprof_tracking.saved_logs.table import Sheet
 from rlprof_tracking.saved_logs.timestamps import TimeColumn
 
 
@@ -23,7 +23,9 @@ def read_query_table(sheets: Iterator[Sheet], has_period: bool, notes: list[str]
         notes.append(
             "the phase column was not used, since a reading can span many phases; give intervals with --phases"
         )
-    rows, gpus, times = LogRows("the table's rows"), GpuColumn(first), TimeColumn(first)
+    rows = LogRows("the table's rows")
+    gpus = GpuColumn(first)
+    times = TimeColumn(first)
     rows.models = first.cells.get("name", [])
     for sheet in chain([first], sheets):
         for row, date in sheet.rounds.items():
@@ -42,10 +44,12 @@ def read_query_table(sheets: Iterator[Sheet], has_period: bool, notes: list[str]
 
 def _refuse_ratios(first: Sheet, rows: LogRows) -> None:
     """nvidia-smi writes whole percents, so fractions that never pass 1 may as well be ratios."""
-    column, utils = first.columns["util"], np.asarray(rows.util_pct)
+    column = first.columns["util"]
+    utils = np.asarray(rows.util_pct)
     if column.unit or any("%" in cell for cell in first.cells["util"]) or (utils > 1).any():
         return
-    if (fractions := (utils > 0) & (utils < 1)).any():
+    fractions = (utils > 0) & (utils < 1)
+    if fractions.any():
         at = int(fractions.argmax())
         raise ValueError(
             f"line {rows.lines[at]}: {column.title} = {utils[at]:g} may be a ratio or a percentage, as none is over 1; "
