@@ -10,10 +10,12 @@ import time
 import warnings
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass, replace
+from typing import Any
 
 import torch
+from torch.utils._python_dispatch import TorchDispatchMode
 
 from rlprof_tracking.placement.apply import DTYPES, device_of, first_line, tensors_in
 from rlprof_tracking.placement.costs import Op, Option
@@ -91,7 +93,8 @@ def relative_error(values: Sequence[torch.Tensor], references: Sequence[torch.Te
         if value.shape != reference.shape:
             return 1.0
         finite = reference.isfinite()  # masked logits are -inf in every precision
-        value, reference = value[finite].double(), reference[finite].double()
+        value = value[finite].double()
+        reference = reference[finite].double()
         if not value.isfinite().all():
             return math.inf
         difference += float((value - reference).square().sum())
@@ -113,22 +116,24 @@ class Bench:
 
     def _options(self, name: str, unit: str, make_specimen: MakeSpecimen) -> list[Option]:
         device = self.units[unit]
-        options, specimens = {}, {}
+        options = {}
+        specimens = {}
         reference = None
         with ExitStack() as stack:
             for precision in DTYPES:
                 try:
                     _check_autocast(device, precision)
-                    held = _start_memory_peak(device)
+                    memory = _MemoryPeak(device) if device.type == "cuda" else None
                     trace = Readout()
                     with random_state_kept([device]):  # each precision gets the same minibatch and the same noise
                         specimen = stack.enter_context(make_specimen(device, precision))
-                        with DrawsInFp32():
+                        with memory or nullcontext(), DrawsInFp32():
                             specimen.trace(trace)
                         reference = reference or trace
                         option = _compare(unit, precision, trace, reference)
-                        specimen.run()  # the first run allocates, and picks kernels
-                    options[precision] = replace(option, uses=_memory_peak_mib(device, held))
+                        with memory or nullcontext():
+                            specimen.run()  # the first run allocates, and picks kernels
+                    options[precision] = replace(option, uses=memory.mib() if memory else None)
                     specimens[precision] = specimen
                 except FloatingPointError:
                     if precision == "fp32":
@@ -157,7 +162,8 @@ class Bench:
         units = [unit for unit in self.units if any(option.unit == unit for op in ops for option in op.options)]
         result = {}
         for source, target in itertools.permutations(units, 2):
-            here, there = self.units[source], self.units[target]
+            here = self.units[source]
+            there = self.units[target]
             samples_ms = []
             for _ in range(2 * _ROUNDS + 1):
                 move(here)
@@ -218,12 +224,26 @@ def _synchronize(devices: Iterable[torch.device]) -> None:
             torch.mps.synchronize()
 
 
-def _start_memory_peak(device: torch.device) -> int | None:
-    if device.type != "cuda":
-        return None
-    torch.cuda.reset_peak_memory_stats(device)
-    return int(torch.cuda.memory_allocated(device))
+class _MemoryPeak(TorchDispatchMode):  # type: ignore[misc]
+    """The most memory that is in use on a CUDA device while it is entered, beyond what was when it was made.
 
+    Torch's own peak is the user's, and could not be put back after a reset. So this looks after each operation, and
+    takes torch's peak only if that rises. Below it, what a kernel frees again before it returns is not seen.
+    """
 
-def _memory_peak_mib(device: torch.device, held: int | None) -> float | None:
-    return None if held is None else float(math.ceil(max(torch.cuda.max_memory_allocated(device) - held, 0) / _MIB))
+    def __init__(self, device: torch.device) -> None:
+        super().__init__()
+        self._device = device
+        self._held = torch.cuda.memory_allocated(device)
+        self._users_peak = torch.cuda.max_memory_allocated(device)
+        self._most = self._held
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = func(*args, **(kwargs or {}))
+        self._most = max(self._most, torch.cuda.memory_allocated(self._device))
+        return result
+
+    def mib(self) -> float:
+        peak = torch.cuda.max_memory_allocated(self._device)
+        most = peak if peak > self._users_peak else self._most
+        return float(math.ceil((most - self._held) / _MIB))
