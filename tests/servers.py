@@ -1,6 +1,8 @@
-"""Real servers on loopback."""
+"""Servers on loopback."""
 
 import contextlib
+import gzip
+import json
 import socket
 import subprocess
 import sys
@@ -50,6 +52,48 @@ def answering(answer):
             yield f"http://127.0.0.1:{server.server_port}", requests
         finally:
             server.shutdown()
+
+
+@contextlib.contextmanager
+def wandb_cloud():
+    """A stand-in for W&B's cloud. Yields its address and each run's rows, by project and id, then by line number."""
+    runs = {}
+
+    def graphql(query, variables):
+        run_id = variables.get("name") or variables.get("id")
+        if "upsertBucket" in query:
+            project = {"name": variables.get("project"), "entity": {"name": "lab"}}
+            return {"upsertBucket": {"bucket": {"id": run_id, "name": run_id, "project": project}}}
+        if "historyTail" in query:
+            lines = runs.get((variables["project"], run_id))
+            if not lines:
+                return {"model": None}
+            counts = {"historyLineCount": len(lines), "logLineCount": 0, "eventsLineCount": 0}
+            tails = {"historyTail": json.dumps([json.dumps(lines[max(lines)])]), "eventsTail": "[]"}
+            texts = {"config": "{}", "summaryMetrics": "{}", "wandbConfig": '{"t": {}}'}
+            return {"model": {"bucket": {"id": run_id, "name": run_id, **counts, **tails, **texts}}}
+        if "createRunFiles" in query:
+            files = [{"name": name, "uploadUrl": f"{url}/file"} for name in variables["files"]]
+            return {"createRunFiles": {"runID": "1", "uploadHeaders": [], "files": files}}
+        return {"viewer": {"id": "1", "entity": "lab", "flags": "{}", "teams": {"edges": []}}}
+
+    def answer(request):
+        body = gzip.decompress(request.body) if request.headers["Content-Encoding"] == "gzip" else request.body
+        reply = {}
+        if request.path.endswith("/file_stream"):
+            if history := json.loads(body).get("files", {}).get("wandb-history.jsonl"):
+                project, run_id = request.path.split("/")[-3:-1]
+                lines = enumerate(map(json.loads, history["content"]), history["offset"])
+                runs.setdefault((project, run_id), {}).update(lines)
+        elif request.path.endswith("/graphql"):
+            call = json.loads(body)
+            if "Artifact" in call["query"].partition("(")[0]:
+                return 400, {}, b"artifacts are not kept here"
+            reply = {"data": graphql(call["query"], call.get("variables") or {})}
+        return 200, {"Content-Type": "application/json"}, json.dumps(reply).encode()
+
+    with answering(answer) as (url, _):
+        yield url, runs
 
 
 class MlflowServer:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import deque
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from typing import Any
@@ -19,11 +20,12 @@ from rlprof_tracking.analysis.roles import as_job
 from rlprof_tracking.analysis.verdict import verdict
 from rlprof_tracking.records import keys
 from rlprof_tracking.records.meta import RunMeta
-from rlprof_tracking.records.update import Update
+from rlprof_tracking.records.update import SO_FAR, Update
 from rlprof_tracking.records.window import Window, WindowSum, add_windows
 
-#: Keys of a window whose figure is that of the run up to it.
-_SO_FAR = ("episode_return", "max_speedup")
+#: A window is short if it has less than this share of the usual length.
+_SHORT = 0.75
+_MAX_JOINED = 32
 
 
 def flat_metrics(ranks: Sequence[Window], result: dict[str, Any], meta: RunMeta) -> dict[str, float]:
@@ -41,8 +43,8 @@ def flat_metrics(ranks: Sequence[Window], result: dict[str, Any], meta: RunMeta)
         metrics[f"env_step_{name}_ms"] = value
     metrics["host_memory_mb"] = sum(window.peaks.get("host_memory_bytes", 0) for window in ranks) / 1e6 or None
     metrics["gpu_memory_mb"] = max(window.peaks.get("gpu_memory_bytes", 0) for window in ranks) / 1e6 or None
-    if powers := [sum(w.gpu_energy_mj.values()) * 1e6 / w.wall_ns for w in ranks if w.gpu_energy_mj and w.wall_ns]:
-        metrics["gpu_power_w"] = sum(powers)
+    if metered := [window for window in ranks if window.gpu_energy_mj and window.wall_ns]:
+        metrics["gpu_power_w"] = sum(sum(window.gpu_energy_mj.values()) * 1e6 / window.wall_ns for window in metered)
     for role, own in result.get("roles", {}).items():
         shares = {f"time_fraction_pct/{name}": stats["time_fraction_pct"] for name, stats in own["phase_stats"].items()}
         values = {**{name: own.get(name) for name in keys.ROLE_KEYS}, **shares}
@@ -68,16 +70,16 @@ def run_metrics(meta: RunMeta, history: History) -> tuple[dict[str, float], dict
     ranks = history.totals()
     result = figures(ranks, meta)
     compute = compute_report(ranks, meta)
-    spots, findings = hotspots(add_windows(ranks)), find(meta, history)
+    spots = hotspots(add_windows(ranks))
+    findings = find(meta, history)
+    best_speedup = max([1.0, *(finding["max_speedup"] or 0 for finding in findings)])
     steady = history.steady_series(meta.framework)
     late = max(len(steady) // 4, 1)
     whole = {
         **compute,
         "episode_return": episode_return(ranks),
         "slowdown_pct": _slowdown_pct(add_windows(steady[:-late]), add_windows(steady[-late:])),
-        "max_speedup": max([1.0, *(item["max_speedup"] or 0 for item in findings)])
-        if can_judge(meta, history)
-        else None,
+        "max_speedup": best_speedup if can_judge(meta, history) else None,
         "total_time_ms": result["total_time_ms"],
         "steady_steps_per_s": steps_per_s(history.steady_totals(meta.framework)) if meta.counts_steps else None,
         "budget_spent_pct": spent_pct(meta.budget, spending(ranks))[0] if meta.budget else None,
@@ -88,7 +90,7 @@ def run_metrics(meta: RunMeta, history: History) -> tuple[dict[str, float], dict
         whole.update({f"{name}_to_target": spent[name] for name in keys.TO_TARGET})
         whole["target_reached"] = spent["reached"]
     metrics = flat_metrics(ranks, result, meta)
-    names = (*keys.RUN_KEYS, *_SO_FAR, "slowdown_pct")
+    names = (*keys.RUN_KEYS, *SO_FAR, "slowdown_pct")
     metrics.update({name: float(whole[name]) for name in names if whole.get(name) is not None})
     texts = {
         "verdict": " ".join(verdict(result, meta.cores, spots, findings)) if result["phase_stats"] else None,
@@ -108,14 +110,15 @@ def _return_so_far(ranks: Sequence[Window]) -> dict[str, float]:
 
 
 def _slow_layer(run: Steady) -> str:
-    """Some layer is always the costliest, so one is named only if it holds the run up. A tag cannot be emptied."""
+    """Some layer is always the costliest, so one is named only if it holds the run up."""
     worst = max(slow_layers(run), key=lambda finding: finding.max_speedup or 0, default=None)
     return worst.subject if worst else "none"
 
 
 def _slowdown_pct(earlier: Window, now: Window) -> float | None:
     """By how much the pace is below the earlier one: in steps, or in updates where there are none."""
-    before, after = (window.env_steps if earlier.env_steps else window.updates for window in (earlier, now))
+    before = earlier.env_steps or earlier.updates
+    after = now.env_steps if earlier.env_steps else now.updates
     if not before or not now.wall_ns or not earlier.wall_ns:
         return None
     return max(100 - percent(after / now.wall_ns, before / earlier.wall_ns), 0.0)
@@ -147,12 +150,19 @@ class Feed:
     """
 
     def __init__(self, meta: RunMeta, history: History, brief: bool = False) -> None:
-        self._meta, self._history, self._is_brief = meta, history, brief
-        self._waiting: dict[int, Window] = {}
-        self._used: dict[int, Window] = {}
+        self._meta = meta
+        self._history = history
+        self._is_brief = brief
+        self._waiting: dict[int, Window] = {}  # by rank, since the last update
+        self._told: deque[dict[int, Window]] = deque(maxlen=_MAX_JOINED)  # the windows of the latest updates
+        totals = history.totals()
+        if len(totals) == 1 and not totals[0].roles:  # a resumed run; its history has pieces of one process only
+            self._told.extend({0: piece} for piece in history.series())
         self.window_ns = 0  #: the length of the last update's window
         # Rank 0 without warm-up: before that window, in it, and since.
-        self._earlier, self._recent, self._steady_now = WindowSum(), Window(), Window()
+        self._earlier = WindowSum()
+        self._recent = Window()
+        self._steady_now = Window()
         for piece in history.steady_series(meta.framework):
             self._earlier.add(piece)
 
@@ -164,23 +174,35 @@ class Feed:
             self._steady_now = add_windows([self._steady_now, window])
         if window.rank or window.partial:
             return None
-        # Ranks close their windows at slightly different times, so a rank's last one may stand in once more.
-        latest = {**self._used, **self._waiting}
-        self.window_ns = latest[0].wall_ns
-        if 0 in self._used and self.window_ns < self._used[0].wall_ns / 4:
-            # The scrap of a window at the end of a run would be a wild last point, so the one before it counts in.
-            latest.update(
-                {
-                    rank: add_windows([self._used[rank], item])
-                    for rank, item in self._waiting.items()
-                    if rank in self._used
-                }
-            )
-        self._used, self._waiting = self._waiting, {}
+        self.window_ns = self._waiting[0].wall_ns
+        self._told.append(self._waiting)
+        self._waiting = {}
         slowdown_pct = self._follow_pace()
-        if not wanted:
-            return None
-        ranks, totals = [as_job(latest[rank]) for rank in sorted(latest)], self._history.totals()
+        return self._update(window, slowdown_pct) if wanted else None
+
+    def _latest_stretch(self) -> list[Window]:
+        """For each rank, the last window, joined with those before it if it is short.
+
+        A tracker lists runs by their last point. That of a short window, as at a run's end, could be anything: it may
+        hold only an update, or only a burst of steps.
+        """
+        longest_ns = max(windows[0].wall_ns for windows in self._told)
+        least_ns = _SHORT * min(longest_ns, self._meta.interval_s * 1e9)
+        by_rank: dict[int, list[Window]] = {}
+        for windows in reversed(self._told):
+            for rank, window in windows.items():
+                by_rank.setdefault(rank, []).insert(0, window)
+            if sum(window.wall_ns for window in by_rank[0]) >= least_ns:
+                break
+        # Ranks close their windows at slightly different times, so a rank's last one may stand in once more.
+        before = self._told[-2] if len(self._told) > 1 else {}
+        for rank, window in before.items():
+            by_rank.setdefault(rank, [window])
+        return [as_job(_joined(by_rank[rank])) for rank in sorted(by_rank)]
+
+    def _update(self, window: Window, slowdown_pct: float | None) -> Update:
+        ranks = self._latest_stretch()
+        totals = self._history.totals()
         result = figures(ranks, self._meta)
         metrics = {f"time_fraction_pct/{name}": 0.0 for name in totals[0].phase_ns}
         if totals[0].tokens:  # a batch's tokens count when it is done
@@ -188,7 +210,7 @@ class Feed:
         metrics.update(flat_metrics(ranks, result, self._meta))
         whole, texts = (_return_so_far(totals), {}) if self._is_brief else run_metrics(self._meta, self._history)
         metrics.update({f"run/{name}": value for name, value in whole.items()})
-        metrics.update({name: whole[name] for name in _SO_FAR if name in whole})
+        metrics.update({name: whole[name] for name in SO_FAR if name in whole})
         if slowdown_pct is not None:
             metrics["slowdown_pct"] = slowdown_pct
         update = Update(
@@ -202,8 +224,9 @@ class Feed:
         return self._with_alerts(update, window.alerts)
 
     def _follow_pace(self) -> float | None:
-        now, self._steady_now = self._steady_now, Window()
-        if now.wall_ns < self._recent.wall_ns / 4:  # a scrap, as above
+        now = self._steady_now
+        self._steady_now = Window()
+        if now.wall_ns < self._recent.wall_ns / 4:  # too short to have a pace of its own
             now = add_windows([self._recent, now])
         else:
             self._earlier.add(replace(self._recent, trails=()))
@@ -215,7 +238,8 @@ class Feed:
         if not self._recent.wall_ns:
             return None, "The run is still warming up."
         recent = as_job(self._recent)
-        result, findings = figures([recent], self._meta), find(self._meta, self._history)
+        result = figures([recent], self._meta)
+        findings = find(self._meta, self._history)
         return result["bottleneck_phase"], " ".join(verdict(result, self._meta.cores, hotspots(recent), findings))
 
     def add_alerts(self, update: Update, alerts: Sequence[Any]) -> Update:
@@ -229,6 +253,10 @@ class Feed:
             f"{keys.RUN_PREFIX}alerts": float(self._history.alert_count),
         }
         return replace(update, metrics={**update.metrics, **count}, alerts=tuple(alerts))
+
+
+def _joined(windows: Sequence[Window]) -> Window:
+    return windows[0] if len(windows) == 1 else add_windows(windows)
 
 
 def replay(meta: RunMeta, windows: Iterable[Window], start: int = 0, brief: bool = False) -> Iterator[Update]:

@@ -1,4 +1,4 @@
-"""`rlprof report`."""
+"""`rlprof report`: prints a stored run's summary, and rebuilds the files that follow from its windows."""
 
 from __future__ import annotations
 
@@ -6,7 +6,6 @@ import argparse
 
 from rlprof_tracking.cli.output import print_json, warn
 from rlprof_tracking.live.run import load_run
-from rlprof_tracking.records.folder import REPORT
 from rlprof_tracking.report.terminal import print_summary
 
 
@@ -16,11 +15,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def execute(args: argparse.Namespace) -> int:
     run = load_run(args.run)
-    summary, report = run.summary(), None
+    summary = run.summary()
     try:
-        run.write_derived(summary)
-        report = run.run_dir / REPORT
+        report = run.write_derived(summary)
     except OSError as error:
+        report = None
         warn(f"could not rebuild the report: {error}")
     if args.json:
         print_json(summary)

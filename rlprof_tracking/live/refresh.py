@@ -27,10 +27,15 @@ class Refresher(Sink):
     name = "write the report"
 
     def __init__(self, folder: FolderSink, trackers: TrackerSink, faults: Faults) -> None:
-        self._folder, self._trackers, self._faults = folder, trackers, faults
-        self._urgent_at_s = self._last_s = math.inf
+        self._folder = folder
+        self._trackers = trackers
+        self._faults = faults
+        self._elapsed_s = 0.0
+        self._last_s = math.inf  # when the last refresh was
+        self._urgent_at_s = math.inf  # when one is due whatever it costs
         self._is_steady = False
-        self._own_ns = self._earlier_cost_ns = 0
+        self._own_ns = 0  # the CPU time of the last refresh, without the trackers' part
+        self._earlier_cost_ns = 0  # that of the one before, with it
 
     def open(self) -> None:
         self._elapsed_s = self._folder.run.history.totals()[0].wall_ns / 1e9
@@ -60,8 +65,10 @@ class Refresher(Sink):
         return open_ns / 1e9 >= _WINDOW_WAIT_S and self._elapsed_s + open_ns / 1e9 >= self._due_s()
 
     def refresh(self, urgent: bool) -> None:
-        run, began_ns = self._folder.run, thread_time_ns()
-        self._last_s, self._earlier_cost_ns = self._elapsed_s, self._cost_ns()
+        run = self._folder.run
+        began_ns = thread_time_ns()
+        self._last_s = self._elapsed_s
+        self._earlier_cost_ns = self._cost_ns()
         if urgent:
             self._urgent_at_s = math.inf
         with self._faults.guard(self.name):

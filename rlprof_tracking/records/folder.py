@@ -2,14 +2,15 @@
 
 from __future__ import annotations
 
-import contextlib
+import itertools
 import json
-import os
 from collections.abc import Iterator
 from pathlib import Path
 
 from rlprof_tracking.records.lock import has_writer
 from rlprof_tracking.records.meta import RunMeta
+from rlprof_tracking.records.own_files import OwnFiles, names_for
+from rlprof_tracking.records.own_files import write_file as write_file
 from rlprof_tracking.records.timeline import Timeline
 from rlprof_tracking.records.window import Window
 
@@ -21,14 +22,47 @@ INTERVALS = "intervals.csv"
 TRACE = "trace.json.gz"
 
 
+def source_path(folder: Path, name: str) -> Path:
+    """Where `META` or `WINDOWS` is. It has another name only if a file of the user's has its usual one."""
+    paths = (folder / each for each in names_for(name))
+    return next(path for path, following in itertools.pairwise(paths) if not following.exists())
+
+
+def is_our_meta(path: Path) -> bool:
+    """Told by its keys and not by a checksum, so that it may be edited."""
+    if not path.is_file():
+        return False
+    content = path.read_bytes()
+    return b'"format_version"' in content and b'"started_unix_ms"' in content
+
+
+def holds_run(folder: Path) -> bool:
+    """Whether a run was stored here, however damaged. A `run.json` of another kind is the user's."""
+    meta = source_path(folder, META)
+    if is_our_meta(meta):
+        return True
+    is_cut_off = meta.is_file() and not meta.read_bytes().rstrip().endswith((b"}", b"]"))
+    return is_cut_off and source_path(folder, WINDOWS).is_file()
+
+
 def run_files(folder: Path) -> list[Path]:
-    """The folder's files, the most useful first."""
-    return [folder / name for name in (REPORT, SUMMARY, META, INTERVALS, TRACE, WINDOWS) if (folder / name).is_file()]
+    """Our files in the folder, the most useful first. `usual_name` says which is which."""
+    own_files = OwnFiles(folder)
+    meta = source_path(folder, META)
+    paths = [
+        own_files.find(REPORT),
+        own_files.find(SUMMARY),
+        meta if is_our_meta(meta) else None,
+        own_files.find(INTERVALS),
+        own_files.find(TRACE),
+        source_path(folder, WINDOWS),
+    ]
+    return [path for path in paths if path is not None and path.is_file()]
 
 
 def read_meta(folder: Path) -> RunMeta:
     """A run that was killed has the status `interrupted`. Raises `ValueError` for a damaged or newer folder."""
-    path = folder / META
+    path = source_path(folder, META)
     if not path.is_file():
         if not folder.exists():
             raise FileNotFoundError(f"{folder} does not exist")
@@ -51,7 +85,7 @@ def _refuse_constant(name: str) -> None:
 
 def read_windows(folder: Path) -> Iterator[Window]:
     """A last line that was cut off is passed over; any other damage raises `ValueError`."""
-    path = folder / WINDOWS
+    path = source_path(folder, WINDOWS)
     if not path.is_file():
         raise ValueError(f"{folder} is damaged: it has no {WINDOWS}")
     decoder = json.JSONDecoder(parse_constant=_refuse_constant)
@@ -59,7 +93,8 @@ def read_windows(folder: Path) -> Iterator[Window]:
         for number, line in enumerate(lines, 1):
             try:
                 if line.strip():
-                    yield Window.from_json(decoder.decode(line.decode("utf-8-sig" if number == 1 else "utf-8")))
+                    text = line.decode("utf-8-sig" if number == 1 else "utf-8")
+                    yield Window.from_json(decoder.decode(text))
             except (ValueError, RecursionError) as error:
                 # With carriage returns for line ends, the whole file would pass for one cut-off line.
                 if line.endswith(b"\n") or b"\r" in line.rstrip():
@@ -70,21 +105,15 @@ def read_windows(folder: Path) -> Iterator[Window]:
 
 
 def read_timeline(folder: Path) -> Timeline:
-    path = folder / INTERVALS
-    return Timeline.from_csv(path.read_text("utf-8", errors="replace")) if path.is_file() else Timeline()
-
-
-def write_file(path: Path, content: str | bytes) -> None:
-    """Readers see the old file or the new one, never a part."""
-    scratch = path.with_name(f".{path.name}.{os.getpid()}.tmp")
-    try:
-        scratch.write_bytes(content.encode(errors="replace") if isinstance(content, str) else content)
-        scratch.replace(path)
-    finally:
-        with contextlib.suppress(OSError):
-            scratch.unlink()
+    own_files = OwnFiles(folder)
+    path = own_files.find(INTERVALS)
+    if path is None and own_files.has_written(INTERVALS):  # a spreadsheet may have saved it again
+        path = folder / INTERVALS
+    if path is None or not path.is_file():
+        return Timeline()
+    return Timeline.from_csv(path.read_text("utf-8", errors="replace"))
 
 
 def windows_size(folder: Path) -> int:
-    path = folder / WINDOWS
+    path = source_path(folder, WINDOWS)
     return path.stat().st_size if path.exists() else 0

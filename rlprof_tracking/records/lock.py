@@ -20,6 +20,7 @@ class FolderLock:
     """Raises `BlockingIOError` if the folder has a writer."""
 
     def __init__(self, folder: Path) -> None:
+        self._path = folder.resolve() / _NAME
         self._key = (os.getpid(), folder.resolve())
         with _guard:
             if self._key in _held:
@@ -32,8 +33,7 @@ class FolderLock:
 
     def is_in_place(self) -> bool:
         """False once the folder has been removed."""
-        path = self._key[1] / _NAME
-        return path.exists() and os.path.samestat(path.stat(), os.fstat(self._descriptor))
+        return self._path.exists() and os.path.samestat(self._path.stat(), os.fstat(self._descriptor))
 
     def release(self) -> None:
         with _guard:

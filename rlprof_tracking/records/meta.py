@@ -10,7 +10,7 @@ from typing import Any, TypedDict
 import msgspec
 
 from rlprof_tracking.records.keys import safe_name
-from rlprof_tracking.records.redaction import redact_setting
+from rlprof_tracking.records.redaction import redact_setting, redact_tags
 
 FORMAT_VERSION = 1
 STATUSES = ("running", "finished", "stopped", "interrupted", "failed")
@@ -52,6 +52,7 @@ class RunMeta:
     target: dict[str, int] = field(default_factory=dict)  #: the `env_steps` or `updates` at which the run would end
     target_return: float | None = None
     price_per_hour: float | None = None
+    interval_s: float = 10.0  #: how long a window is, unless something closes it early
     notes: list[str] = field(default_factory=list)  #: what could not be measured, and why
     trackers: dict[str, dict[str, Any]] = field(default_factory=dict)  #: where each tracker's copy of the run is
 
@@ -78,6 +79,9 @@ class RunMeta:
         _check_sizes(vars(meta))
         if meta.status not in STATUSES:
             raise ValueError(f"its status is {meta.status!r}")
+        # Releases up to 0.2.0 stored these as they were given.
+        meta.settings = {name: redact_setting(name, value) for name, value in meta.settings.items()}
+        meta.tags = redact_tags(meta.tags)
         return meta
 
 

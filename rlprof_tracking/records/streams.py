@@ -27,7 +27,8 @@ def write_safely(stream: TextIO | None, text: str) -> None:
 def _has_reader(stream: TextIO) -> bool:
     """Writing to a pipe without one would kill a script that has restored SIGPIPE; to a full one, would block."""
     try:
-        descriptor, poll = stream.fileno(), select.poll()
+        descriptor = stream.fileno()
+        poll = select.poll()
     except (AttributeError, OSError):  # no file, or Windows
         return True
     poll.register(descriptor, select.POLLOUT)

@@ -12,6 +12,7 @@ from pathlib import Path
 
 from rlprof_tracking.records import folder
 from rlprof_tracking.records.origin import OWN_EVENTS, Origin, read_origin, run_id
+from rlprof_tracking.records.own_files import usual_name
 
 _PLACES = ("rlprof", "rlprof-*")
 
@@ -20,7 +21,7 @@ _PLACES = ("rlprof", "rlprof-*")
 class Shown:
     """What the tab has for one run."""
 
-    place: Path  #: our folder beside the events
+    report: Path  #: the stored one, beside the events
     status: str
     changed: float  #: when, in Unix time
     run_dir: Path | None = None  #: if the report is to be made from its windows
@@ -31,7 +32,7 @@ class Shown:
         try:
             if self.run_dir is not None:
                 return _build(self.run_dir, self.status, self.changed)
-            return (self.place / folder.REPORT).read_text("utf-8", errors="replace")
+            return self.report.read_text("utf-8", errors="replace")
         except (OSError, ValueError, ImportError) as error:
             advice = f" {_command(self.run_dir)} makes it." if self.run_dir else f" {self.note}"
             raise ValueError(f"This run's report cannot be shown here: {error}.{advice}".strip()) from None
@@ -51,23 +52,30 @@ def _is_plain(path: Path) -> bool:
 
 
 def look_at(place: Path) -> Shown | None:
-    origin, report = read_origin(place), place / folder.REPORT
+    origin = read_origin(place)
+    report = _report_in(place, origin)
     written = _changed(report) if _is_plain(report) else None
     if found := _find_run(place, origin):
         run_dir, status = found
-        measured = _changed(run_dir / folder.WINDOWS) or 0.0
+        measured = _changed(folder.source_path(run_dir, folder.WINDOWS)) or 0.0
         # While the run goes on it refreshes the report itself, which costs less than reading all its windows.
         agrees = origin is not None and origin.status == status
         if written is not None and agrees and (status == "running" or written >= measured):
-            return Shown(place, status, written)
-        return Shown(place, status, measured, run_dir)
+            return Shown(report, status, written)
+        return Shown(report, status, measured, run_dir)
     if origin is None or origin.status != "running":
-        return None if written is None else Shown(place, origin.status if origin else "", written)
+        return None if written is None else Shown(report, origin.status if origin else "", written)
     if written is None and os.path.lexists(report):  # a link
         return None
     note = "It has had no refresh." if written is None else "This is the last refresh."
     note += f" If the run was killed, {_command(Path(origin.run_dir))} makes the whole report where it ran."
-    return Shown(place, origin.status, written or 0.0, note=note)
+    return Shown(report, origin.status, written or 0.0, note=note)
+
+
+def _report_in(place: Path, origin: Origin | None) -> Path:
+    """Anyone may have written `origin`, so it can name only a report in this folder."""
+    named = place / Path(origin.report if origin else folder.REPORT).name
+    return named if usual_name(named) == folder.REPORT else place / folder.REPORT
 
 
 def _changed(path: Path) -> float | None:
@@ -98,5 +106,6 @@ def _build(run_dir: Path, status: str, changed: float) -> str:
     from rlprof_tracking.analysis.summary import summarise
     from rlprof_tracking.report.html import render_report
 
-    meta, history = folder.read_meta(run_dir), History(folder.read_windows(run_dir))
+    meta = folder.read_meta(run_dir)
+    history = History(folder.read_windows(run_dir))
     return render_report(summarise(meta, history), meta, history, folder.read_timeline(run_dir))

@@ -1,33 +1,26 @@
-"""The protocol that a tracker follows."""
+"""The protocol that a tracker follows, and what our three trackers have in common."""
 
 from __future__ import annotations
 
 import importlib.util
 import itertools
+import shlex
 import sys
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, Protocol, TypeVar, runtime_checkable
 
 from rlprof_tracking.records.keys import PREFIX
-from rlprof_tracking.records.update import RunInfo, Update
+from rlprof_tracking.records.update import RunInfo, Snapshot, Update
 
 Value = TypeVar("Value")
 
 
 @runtime_checkable
 class Tracker(Protocol):
-    """Called from one background thread. A method that raises is called again later, with the same data.
+    """All that a tracker of the user's needs.
 
-    Our own trackers have more, which is optional and not public:
-
-    - `prepare(run, adopt)` does slow local set-up before training begins.
-    - `take_snapshot(snapshot)` shows the run so far. It is called now and then, and before `close`.
-    - `recall(earlier)` is offered, after `open`, a function that gives the windows which the tracker has already.
-    - `users_run` names the run of the user's that it joins, if any.
-    - `carry_on(later)` says whether a tracker that was chosen at a later start leads to the same run.
-    - `users_ends()` lists the functions by which the user ends their run, each with the argument that names it.
-      If the run takes nothing after that, `ends_for_good` is true.
+    It is called from one background thread. A method that raises is called again later, with the same data.
     """
 
     def open(self, run: RunInfo) -> None: ...
@@ -35,6 +28,85 @@ class Tracker(Protocol):
     def send(self, updates: Sequence[Update]) -> None: ...
 
     def close(self, status: str, files: Sequence[Path]) -> None: ...
+
+
+class FullTracker(Tracker):
+    """All that the profiler asks of a tracker, with defaults. `as_full` makes one of any `Tracker`.
+
+    The calls come in this order: `prepare`, `open`, `recall`, then any number of `describe`, `send` and
+    `take_snapshot`, and `close`.
+    """
+
+    name: str
+    #: Whether the user's run takes nothing more once they have ended it.
+    ends_for_good = False
+
+    @property
+    def location(self) -> dict[str, Any]:
+        """Where the tracker keeps this run. It is stored in `run.json`, so it holds no credential."""
+        return {}
+
+    @property
+    def users_run(self) -> str | None:
+        """Names the run of the user's that it joins, if any."""
+        return None
+
+    def users_ends(self) -> list[tuple[Any, object]]:
+        """The functions by which the user ends their run, each with the argument that names it."""
+        return []
+
+    def carry_on(self, later: FullTracker) -> bool:
+        """Whether `later`, which was chosen at a later start, leads to the same run."""
+        return later is self
+
+    def prepare(self, run: RunInfo, adopt: bool = False) -> None:
+        """Find the run's place, and do the slow set-up. `adopt` is for a run that has ended and is being pushed."""
+
+    def updates_kept(self, earlier: Mapping[str, Any]) -> int | None:
+        """How many updates it has, given the location that was stored; `None` if it is now somewhere else."""
+        return delivered_at(earlier, self.location)
+
+    def recall(self, earlier: Callable[[], Iterable[Update]]) -> None:
+        """Is offered a function that gives the updates which it has already."""
+
+    def describe(self, run: RunInfo) -> None:
+        """The run's params or tags have changed since `open`."""
+
+    def take_snapshot(self, snapshot: Snapshot) -> None:
+        """Show the run so far."""
+
+
+class _UsersTracker(FullTracker):
+    def __init__(self, tracker: Tracker) -> None:
+        self._tracker = tracker
+        self.name = str(getattr(tracker, "name", type(tracker).__name__))
+
+    def carry_on(self, later: FullTracker) -> bool:
+        return isinstance(later, _UsersTracker) and later._tracker is self._tracker
+
+    def open(self, run: RunInfo) -> None:
+        self._tracker.open(run)
+
+    def send(self, updates: Sequence[Update]) -> None:
+        self._tracker.send(updates)
+
+    def close(self, status: str, files: Sequence[Path]) -> None:
+        self._tracker.close(status, files)
+
+
+def as_full(tracker: Tracker) -> FullTracker:
+    return tracker if isinstance(tracker, FullTracker) else _UsersTracker(tracker)
+
+
+def name_of(tracker: Tracker) -> str:
+    return as_full(tracker).name
+
+
+def delivered_at(earlier: Mapping[str, Any], place: Mapping[str, Any]) -> int | None:
+    """How many updates the stored location `earlier` counts, if it is at `place`."""
+    delivered = earlier.get("delivered")
+    is_there = all(earlier.get(key) == value for key, value in place.items())
+    return delivered if is_there and isinstance(delivered, int) else None
 
 
 class TrackerGone(Exception):
@@ -52,7 +124,8 @@ class NotYet(Exception):
 def prefixes() -> Iterator[str]:
     """For the keys of the first run that is profiled into a run of the user's, of the second, and so on."""
     yield PREFIX
-    yield from (f"{PREFIX[:-1]}-{number}/" for number in itertools.count(2))
+    for number in itertools.count(2):
+        yield f"{PREFIX[:-1]}-{number}/"
 
 
 def under(prefix: str, values: Mapping[str, Value]) -> dict[str, Value]:
@@ -60,15 +133,15 @@ def under(prefix: str, values: Mapping[str, Value]) -> dict[str, Value]:
     return {prefix + key.removeprefix(PREFIX): value for key, value in values.items()}
 
 
-def name_of(tracker: Tracker) -> str:
-    return str(getattr(tracker, "name", type(tracker).__name__))
+def params_and_tags(run: RunInfo) -> dict[str, Any]:
+    return {**run.params, **{f"{PREFIX}tag/{key}": value for key, value in run.tags.items()}}
 
 
-def location_of(tracker: Tracker) -> dict[str, Any]:
-    """Where the tracker keeps this run. It is stored in `run.json`, so it holds no credential."""
-    return dict(getattr(tracker, "location", {}))
+def push_command(run_dir: Path, name: str) -> str:
+    return f"rlprof push {shlex.quote(str(run_dir.absolute()))} --tracker {name}"
 
 
 def require(name: str) -> None:
-    if sys.modules.get(name) is None and (name in sys.modules or importlib.util.find_spec(name) is None):
+    is_installed = sys.modules[name] is not None if name in sys.modules else importlib.util.find_spec(name) is not None
+    if not is_installed:
         raise ImportError(f"the {name} tracker needs {name}: pip install {name} (or install the extra [{name}])")

@@ -11,7 +11,9 @@ from typing import Any
 
 from rlprof_tracking.records.folder import META, WINDOWS
 from rlprof_tracking.records.keys import PREFIX
+from rlprof_tracking.records.redaction import bare_address, redact
 from rlprof_tracking.trackers.base import require
+from rlprof_tracking.trackers.mlflow_address import DEFAULT_URI, absolute, is_missing, local_path
 
 # MLflow's client takes these from the environment only. Left alone, it retries a dead server for minutes.
 _CLIENT_SETTINGS = {
@@ -82,9 +84,11 @@ def _experiment_id(client: Any, name: str) -> str:
 
 
 def _pages(search: Any, *arguments: object, **options: object) -> Iterator[Any]:
-    yield from (page := search(*arguments, **options))
+    page = search(*arguments, **options)
+    yield from page
     while page.token:
-        yield from (page := search(*arguments, **options, page_token=page.token))
+        page = search(*arguments, **options, page_token=page.token)
+        yield from page
 
 
 def _client_for_run(run_id: str, tracking_uri: str | None) -> contextlib.AbstractContextManager[Any]:
@@ -105,16 +109,15 @@ def _client(tracking_uri: str | None, doing: str) -> Iterator[Any]:
         with _client_settings():
             yield mlflow.MlflowClient(uri)
     except MlflowException as error:
-        reason = re.sub(r"(?<=://)[^/\s]*@", "", f"{uri}: {error}")
+        reason = f"{bare_address(uri)}: {redact(str(error))}"
         raise ValueError(f"cannot {doing} {reason:.300}") from None
 
 
 def _existing_store(uri: str | None) -> str:
     """MLflow would create a database that is missing, only to find no run in it."""
-    uri = uri or f"sqlite:///{Path('mlflow.db').resolve().as_posix()}"
-    path = uri.removeprefix("sqlite:///").partition("?")[0]
-    if uri.startswith("sqlite:///") and not Path(path).is_file():
-        raise ValueError(f"there is no MLflow database at {path}; set MLFLOW_TRACKING_URI or --tracking-uri")
+    uri = uri or absolute(DEFAULT_URI)
+    if is_missing(uri):
+        raise ValueError(f"there is no MLflow database at {local_path(uri)}; set MLFLOW_TRACKING_URI or --tracking-uri")
     return uri
 
 

@@ -1,42 +1,58 @@
-"""What MLflow's local stores need of us: a SQLite database that is made once, and keys that can be files."""
+"""Readies a database that MLflow is to open in this process, with no server between."""
 
 from __future__ import annotations
 
 import sqlite3
 import tempfile
-from collections.abc import Iterable
 from contextlib import closing
-from pathlib import Path, PurePosixPath
+from pathlib import Path
+from typing import Any
 
-_LOCK_WAIT_S = 5.0
+from rlprof_tracking.trackers.mlflow_address import local_path
+
+_DATABASES = ("sqlite", "postgresql", "mysql", "mssql")
 _HAS_TABLES = "SELECT 1 FROM sqlite_master LIMIT 1"
 
 
 def ready_database(uri: str) -> None:
-    """Raises at once for a database that cannot be opened, which MLflow would try again for 100 s.
+    """Raises `OSError` after one try if `uri` names a database that cannot be opened.
 
-    MLflow sets up a new database in many steps, which two jobs would get mixed up and a kill would leave half done.
+    MLflow would try it for 100 s, and meanwhile hold a lock that the script's own calls to any store need.
+    """
+    if not uri.startswith(tuple(f"{name}{mark}" for name in _DATABASES for mark in ":+")):
+        return
+    from mlflow.store.db.utils import create_sqlalchemy_engine
+    from sqlalchemy.exc import SQLAlchemyError
+
+    path = local_path(uri)
+    engine = create_sqlalchemy_engine(uri)
+    try:
+        if path is not None:
+            path.parent.mkdir(parents=True, exist_ok=True)
+        with engine.connect() as connection:
+            if path is not None:
+                _fill_if_empty(connection.connection.driver_connection)
+    except (SQLAlchemyError, sqlite3.Error) as error:
+        reason = getattr(error, "orig", error)
+        raise OSError(f"cannot open the database {path.name if path else uri}: {reason}") from None
+    finally:
+        engine.dispose()
+
+
+def _fill_if_empty(database: Any) -> None:
+    """MLflow sets up a new database in many steps, which two jobs would get mixed up and a kill would leave half done.
+
     So we have it set up a private one, and copy that in one transaction.
     """
-    from sqlalchemy.engine import make_url
-
-    url = make_url(uri)
-    if url.database in (None, "", ":memory:") or url.query.get("uri"):
+    database.isolation_level = None
+    if database.execute(_HAS_TABLES).fetchall():
         return
-    path = Path(str(url.database))
-    try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        with closing(sqlite3.connect(path, timeout=_LOCK_WAIT_S, isolation_level=None)) as database:
-            if database.execute(_HAS_TABLES).fetchall():
-                return
-            statements = _new_database()
-            database.execute("BEGIN EXCLUSIVE")
-            if not database.execute(_HAS_TABLES).fetchall():
-                for statement in statements:
-                    database.execute(statement)
-            database.execute("COMMIT")
-    except sqlite3.Error as error:
-        raise OSError(f"cannot open the database {path}: {error}") from None
+    statements = _new_database()
+    database.execute("BEGIN EXCLUSIVE")
+    if not database.execute(_HAS_TABLES).fetchall():
+        for statement in statements:
+            database.execute(statement)
+    database.execute("COMMIT")
 
 
 def _new_database() -> list[str]:
@@ -48,34 +64,3 @@ def _new_database() -> list[str]:
         MlflowClient(f"sqlite:///{path.as_posix()}")._tracking_client.store.engine.dispose()
         with closing(sqlite3.connect(path)) as database:
             return [line for line in database.iterdump() if line not in ("BEGIN TRANSACTION;", "COMMIT;")]
-
-
-class KeyPaths:
-    """Names for the file store, where a key is a file's path, and so cannot also be the folder of another key."""
-
-    def __init__(self, stored: Iterable[str]) -> None:
-        self._files: set[str] = set()
-        self._folders: set[str] = set()
-        for key in stored:
-            self._add(key)
-
-    def _add(self, key: str) -> None:
-        self._files.add(key)
-        self._folders.update(map(str, PurePosixPath(key).parents))
-
-    def name(self, key: str) -> str:
-        """`key`, with an underscore after a segment whose name is taken by the other kind."""
-        if key in self._files:
-            return key
-        *folders, file = key.split("/")
-        path = ""
-        for folder in folders:
-            path += folder
-            while path in self._files:
-                path += "_"
-            path += "/"
-        path += file
-        while path in self._folders:
-            path += "_"
-        self._add(path)
-        return path

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 
 from rlprof_tracking.records.keys import PREFIX, RUN_PREFIX
 from rlprof_tracking.records.update import Snapshot, Update
-from rlprof_tracking.trackers.markdown import escape, paragraphs
+from rlprof_tracking.trackers.markdown import paragraphs
 
 #: A description that begins so is ours to replace.
 HEADING = "**rlprof**"
@@ -41,13 +41,26 @@ def _figures(snapshot: Snapshot) -> str:
     return f"The whole run: {', '.join([*known, f'as of {_utc(snapshot.unix_ms)}'])}."
 
 
+def _status_note(status: str, unix_ms: int, command: str) -> str:
+    """A run that is killed can say nothing more, so one that is running says how old that news is."""
+    if status != "running":
+        return f"{status} at {_utc(unix_ms)}"
+    return f"running as of {_utc(unix_ms)}. If it has been killed since, this completes it: {command}"
+
+
+def status_tags(status: str, unix_ms: int, command: str) -> dict[str, str]:
+    """The bare word is for filters."""
+    return {f"{RUN_PREFIX}status": status, f"{RUN_PREFIX}status_note": _status_note(status, unix_ms, command)}
+
+
 def run_tags(snapshot: Snapshot) -> dict[str, str]:
     return {**snapshot.texts, f"{RUN_PREFIX}figures": _figures(snapshot), f"{PREFIX}about": _KEY_NOTE}
 
 
-def description(snapshot: Snapshot) -> str:
+def description(snapshot: Snapshot, command: str) -> str:
     """As Markdown."""
     verdict, findings, hotspot = (snapshot.texts.get(RUN_PREFIX + key) for key in ("verdict", "findings", "hotspot"))
-    lines = [verdict, findings, hotspot and f"Hotspot: {hotspot}", _figures(snapshot), _KEY_NOTE]
+    status = _status_note(snapshot.status, snapshot.unix_ms, command)
+    lines = [status, verdict, findings, hotspot and f"Hotspot: {hotspot}", _figures(snapshot), _KEY_NOTE]
     body = paragraphs("\n".join(line for line in lines if line))
-    return f"{HEADING} ({escape(snapshot.status)}): {body}"
+    return f"{HEADING}: {body}"

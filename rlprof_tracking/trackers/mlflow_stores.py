@@ -4,8 +4,10 @@ from __future__ import annotations
 
 import contextlib
 import inspect
+import math
 import secrets
-import time
+import shutil
+import tempfile
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -22,8 +24,10 @@ Row = dict[str, Any]  #: of a metric: key, value, timestamp, step
 @dataclass(frozen=True)
 class StoredRun:
     experiment_id: str
+    status: str
     artifact_uri: str
     metrics: Sequence[str]  #: their keys
+    last_metric_ms: int  #: in Unix time; 0 if there is none
     params: Mapping[str, str]
     tags: Mapping[str, str]
 
@@ -33,15 +37,25 @@ def connect(uri: str) -> Store:
     from mlflow.store.tracking.rest_store import RestStore
 
     client = MlflowClient(uri)
-    return (Server if isinstance(client._tracking_client.store, RestStore) else Store)(client)
+    is_server = isinstance(client._tracking_client.store, RestStore)
+    return Server(client) if is_server else Store(client)
 
 
 class Store:
     """Through MLflow's own store. Unlike the client, that prints nothing and draws no name from `random`."""
 
     def __init__(self, client: Any) -> None:
-        self._client, self._store = client, client._tracking_client.store
+        self._client = client
+        self._store = client._tracking_client.store
         self.keeps_files = type(self._store).__name__ == "FileStore"  #: one for each key, in a tree of folders
+
+    def sqlite_uri(self) -> str | None:
+        """The absolute address of the file that it has open, if it is a SQLite database."""
+        if not self._client.tracking_uri.startswith("sqlite"):
+            return None
+        with self._store.engine.connect() as connection:
+            file = connection.exec_driver_sql("PRAGMA database_list").first().file
+        return f"sqlite:///{Path(file).as_posix()}"
 
     def _get_run(self, run_id: str) -> Any:
         return self._store.get_run(run_id)
@@ -56,10 +70,17 @@ class Store:
             if error.error_code == _MISSING:
                 return None
             raise
-        info, data = run.info, run.data
-        if info.lifecycle_stage == "deleted":
+        if run.info.lifecycle_stage == "deleted":
             return None
-        return StoredRun(info.experiment_id, info.artifact_uri, list(data.metrics), data.params, data.tags)
+        return StoredRun(
+            experiment_id=run.info.experiment_id,
+            status=run.info.status,
+            artifact_uri=run.info.artifact_uri,
+            metrics=list(run.data.metrics),
+            last_metric_ms=max((metric.timestamp for metric in run.data.to_proto().metrics), default=0),
+            params=run.data.params,
+            tags=run.data.tags,
+        )
 
     def experiment_name(self, experiment_id: str) -> str:
         return str(self._store.get_experiment(experiment_id).name)
@@ -72,7 +93,8 @@ class Store:
         if not self.keeps_files:
             return str(self._client.create_experiment(name))
         # The file store would draw on the global random state for one id in ten.
-        return str(self._store._create_experiment_with_id(name, str(10**17 + secrets.randbelow(10**17)), None, None))
+        experiment_id = str(10**17 + secrets.randbelow(10**17))
+        return str(self._store._create_experiment_with_id(name, experiment_id, None, None))
 
     def experiment_id(self, name: str) -> str:
         """It is made if it is missing, unless a job that started with us is quicker."""
@@ -85,13 +107,16 @@ class Store:
                 return found
             raise
 
-    def create_run(self, experiment_id: str, name: str, tags: Mapping[str, str]) -> str:
-        return str(self._client.create_run(experiment_id, tags=dict(tags), run_name=name).info.run_id)
+    def create_run(self, experiment_id: str, name: str, tags: Mapping[str, str], start_ms: int) -> str:
+        return str(self._client.create_run(experiment_id, start_ms, dict(tags), name).info.run_id)
 
-    def set_status(self, run_id: str, status: str) -> None:
+    def set_status(self, run_id: str, status: str, end_ms: int | None) -> None:
         from mlflow.entities import RunStatus
 
-        self._store.update_run_info(run_id, RunStatus.from_string(status), _end_time(status), None)
+        self._store.update_run_info(run_id, RunStatus.from_string(status), end_ms, None)
+
+    def delete_tag(self, run_id: str, key: str) -> None:
+        self._store.delete_tag(run_id, key)
 
     def log(self, run_id: str, metrics: Sequence[Row], params: Mapping[str, str], tags: Mapping[str, str]) -> None:
         from mlflow.entities import Metric, Param, RunTag
@@ -103,7 +128,7 @@ class Store:
             [RunTag(*item) for item in tags.items()],
         )
 
-    def upload(self, artifact_uri: str, path: Path, folder: str) -> None:
+    def upload(self, artifact_uri: str, path: Path, folder: str, name: str) -> None:
         from mlflow.store.artifact.artifact_repository_registry import get_artifact_repository
         from mlflow.store.artifact.http_artifact_repo import HttpArtifactRepository
         from mlflow.store.artifact.mlflow_artifacts_repo import MlflowArtifactsRepository
@@ -116,14 +141,18 @@ class Store:
         repository = get_artifact_repository(add_databricks_profile_info_to_artifact_uri(artifact_uri, uri))
         if isinstance(repository, HttpArtifactRepository):
             with path.open("rb") as content:
-                endpoint = quote(f"/{folder}/{path.name}")
+                endpoint = quote(f"/{folder}/{name}")
                 answer = _request(get_default_host_creds(artifact_uri), "PUT", endpoint, data=content)
             # A server may be set to take files only through links that it signs, which is the client's business.
             wants_link = getattr(repository, "_is_artifacts_presigned_only", bool)
             if answer.ok or answer.status_code in _BUSY or not wants_link():
                 _content(answer, None)
                 return
-        repository.log_artifact(str(path), folder)
+        if path.name == name:
+            repository.log_artifact(str(path), folder)
+            return
+        with tempfile.TemporaryDirectory() as scratch:  # an artifact takes its file's name
+            repository.log_artifact(str(shutil.copyfile(path, Path(scratch, name))), folder)
 
 
 class Server(Store):
@@ -160,20 +189,20 @@ class Server(Store):
     def _create_experiment(self, name: str) -> str:
         return str(self._call("POST", "experiments/create", "experiment_id", name=name))
 
-    def create_run(self, experiment_id: str, name: str, tags: Mapping[str, str]) -> str:
-        facts = {"experiment_id": experiment_id, "run_name": name, "start_time": int(time.time() * 1000)}
+    def create_run(self, experiment_id: str, name: str, tags: Mapping[str, str], start_ms: int) -> str:
+        facts = {"experiment_id": experiment_id, "run_name": name, "start_time": start_ms}
         return str(self._call("POST", "runs/create", "run", **facts, tags=_pairs(tags))["info"]["run_id"])
 
-    def set_status(self, run_id: str, status: str) -> None:
-        self._call("POST", "runs/update", "run_info", run_id=run_id, status=status, end_time=_end_time(status))
+    def set_status(self, run_id: str, status: str, end_ms: int | None) -> None:
+        self._call("POST", "runs/update", "run_info", run_id=run_id, status=status, end_time=end_ms)
+
+    def delete_tag(self, run_id: str, key: str) -> None:
+        self._call("POST", "runs/delete-tag", None, run_id=run_id, key=key)
 
     def log(self, run_id: str, metrics: Sequence[Row], params: Mapping[str, str], tags: Mapping[str, str]) -> None:
-        body = {"metrics": metrics, "params": _pairs(params), "tags": _pairs(tags)}
+        rows = [{**row, "value": "NaN"} if math.isnan(row["value"]) else row for row in metrics]  # JSON has no NaN
+        body = {"metrics": rows, "params": _pairs(params), "tags": _pairs(tags)}
         self._call("POST", "runs/log-batch", None, run_id=run_id, **body)
-
-
-def _end_time(status: str) -> int | None:
-    return None if status == "RUNNING" else int(time.time() * 1000)
 
 
 def _pairs(values: Mapping[str, str]) -> list[dict[str, str]]:

@@ -8,9 +8,8 @@ from typing import Any
 
 from rlprof_tracking.records.faults import describe
 from rlprof_tracking.records.update import RunInfo, Snapshot, Update
-from rlprof_tracking.trackers.base import location_of
 from rlprof_tracking.trackers.choose import BY_NAME
-from rlprof_tracking.trackers.sender import already_has, batches, prepare
+from rlprof_tracking.trackers.delivery import Delivery, batches
 
 
 def push(
@@ -25,20 +24,27 @@ def push(
     if name not in BY_NAME:
         raise ValueError(f"unknown tracker {name!r}; choose from {', '.join(BY_NAME)}")
     tracker = BY_NAME[name]()
+    delivery = Delivery(tracker, run)
     try:
-        prepare(tracker, run, adopt=True)
+        tracker.prepare(run, adopt=True)
         tracker.open(run)
-        # A run of the user's may have been joined late, and MLflow merges repeats.
-        delivered = (already_has(tracker, run) or 0) if location_of(tracker).get("owned", True) else 0
-        for batch in batches(replay(delivered)):
-            tracker.send(batch)
-            delivered = batch[-1].index + 1
+        kept = delivery.take_up()
+        # A run of the user's may have been joined late, so it gets everything. MLflow merges repeats.
+        if kept and tracker.location["owned"]:
+            delivery.delivered = kept
+        for batch in batches(replay(delivery.delivered)):
+            delivery.send(batch)
         if snapshot is not None:
-            tracker.take_snapshot(snapshot)
+            delivery.show(snapshot)
         tracker.close(status, files)
     except Exception as error:
         raise OSError(f"could not send to {name} ({describe(error)})") from error
-    return {**location_of(tracker), "delivered": delivered}
+    return delivery.location
+
+
+def for_the_user(location: dict[str, Any]) -> dict[str, Any]:
+    """`location` without our own bookkeeping."""
+    return {key: value for key, value in location.items() if key not in ("shown", "process")}
 
 
 def deliver(
@@ -46,4 +52,5 @@ def deliver(
 ) -> dict[str, dict[str, Any]]:
     """Send `updates` to a new run in each tracker. Returns the locations."""
     everything = list(updates)
-    return {name: push(name, info, lambda start: everything, "finished", files) for name in dict.fromkeys(names)}
+    locations = {name: push(name, info, lambda start: everything, "finished", files) for name in dict.fromkeys(names)}
+    return {name: for_the_user(location) for name, location in locations.items()}

@@ -6,39 +6,28 @@ import itertools
 import threading
 import time
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+import psutil
+
 from rlprof_tracking.records.faults import Faults
 from rlprof_tracking.records.update import RunInfo, Snapshot, Update
-from rlprof_tracking.trackers.base import NotYet, Tracker, TrackerGone, TrackerOff, location_of, name_of
+from rlprof_tracking.trackers.base import FullTracker, NotYet, TrackerGone, TrackerOff
+from rlprof_tracking.trackers.delivery import Delivery, batches
 
 MAX_QUEUED = 200
-_BATCH = 50
 _MAX_RETRY_WAIT_S = 8.0
-#: The longest that the start of training waits for a tracker's local set-up.
+_TRIES_AT_END = 2
+#: The longest that the start of training waits for a tracker's library to set itself up.
 SET_UP_WAIT_S = 30.0
+#: A set-up that has computed for less than `_BUSY_S` in `_LOOK_S` is waiting for its store.
+_LOOK_S = 0.4
+_BUSY_S = 0.025
 #: Updates are held back for a while, and so batched, if sending would take more than this share of a core.
 _CPU_BUDGET = 0.001
-
-
-def prepare(tracker: Tracker, run: RunInfo, adopt: bool = False) -> None:
-    if hasattr(tracker, "prepare"):
-        tracker.prepare(run, adopt)
-
-
-def already_has(tracker: Tracker, run: RunInfo) -> int | None:
-    """How many updates the tracker has, if it is at the same place as before."""
-    earlier = dict(run.locations.get(name_of(tracker), {}))
-    delivered = earlier.pop("delivered", None)
-    return delivered if isinstance(delivered, int) and earlier == location_of(tracker) else None
-
-
-def batches(updates: Iterable[Update]) -> Iterator[list[Update]]:
-    remaining = iter(updates)
-    return iter(lambda: list(itertools.islice(remaining, _BATCH)), [])
 
 
 class Sender:
@@ -46,37 +35,58 @@ class Sender:
 
     def __init__(
         self,
-        tracker: Tracker,
+        tracker: FullTracker,
         run: RunInfo,
         next_index: int,
         replay: Callable[..., Iterable[Update]],
         faults: Faults,
         max_hold_s: float,
     ) -> None:
-        self.name = name_of(tracker)
+        self.tracker = tracker
+        self.name = tracker.name
         self.complete = False
         self.cpu_ns = 0
         self.snapshot_ns = 0  #: the CPU time that the last snapshot took
-        self.tracker, self._run, self._replay, self._faults = tracker, run, replay, faults
-        self._max_hold_s, self._first_index = max_hold_s, next_index
-        self._delivered: int | None = None  # until the tracker is set up
+        self._run = run
+        self._first_index = next_index
+        self._replay = replay
+        self._faults = faults
+        self._max_hold_s = max_hold_s
+        self._delivery = Delivery(tracker, run)
         self._queue: deque[Update] = deque(maxlen=MAX_QUEUED)
         self._snapshot: Snapshot | None = None
-        self._opened = False
+        self._described: RunInfo | None = None  # as the tracker knows the run; `None` until it is open
         self._ending: tuple[str, Sequence[Path]] | None = None
         self._abandoned = False
+        self._is_set_up = threading.Event()
         self._changed = threading.Condition()
         self._thread = threading.Thread(target=self._work, name=f"rlprof-{self.name}", daemon=True)
         self._thread.start()
-        # Set-up holds the interpreter for seconds, which beside training would distort the profile.
-        with self._changed:
-            self._changed.wait_for(lambda: self._delivered is not None, SET_UP_WAIT_S)
+        self._wait_while_set_up_computes()
+
+    def _wait_while_set_up_computes(self) -> None:
+        """Imports and the making of a new database hold the interpreter for seconds, which would distort the profile.
+
+        Once the set-up waits for anything, such as a store that does not answer, training goes ahead.
+        """
+        deadline = time.monotonic() + SET_UP_WAIT_S
+        used_s = 0.0
+        while not self._is_set_up.wait(_LOOK_S) and time.monotonic() < deadline:
+            earlier_s = used_s
+            used_s = _cpu_seconds(self._thread)
+            if used_s - earlier_s < _BUSY_S:
+                return
 
     @property
     def location(self) -> dict[str, Any]:
-        if self._delivered is None:
-            return dict(self._run.locations.get(self.name) or {**location_of(self.tracker), "delivered": 0})
-        return {**location_of(self.tracker), "delivered": self._delivered}
+        if self._is_set_up.is_set():
+            return self._delivery.location
+        return dict(self._delivery.earlier or self._delivery.location)
+
+    def describe(self, run: RunInfo) -> None:
+        """New params and tags go out with the next update or snapshot."""
+        if (run.params, run.tags) != (self._run.params, self._run.tags):
+            self._run = replace(self._run, params=run.params, tags=run.tags)
 
     def put(self, update: Update) -> None:
         with self._changed:
@@ -85,11 +95,10 @@ class Sender:
 
     def show(self, snapshot: Snapshot) -> None:
         """It takes the place of one that is still waiting, and the updates that are held back go with it."""
-        if hasattr(self.tracker, "take_snapshot"):
-            with self._changed:
-                is_urgent = snapshot.urgent or bool(self._snapshot and self._snapshot.urgent)
-                self._snapshot = replace(snapshot, urgent=is_urgent)
-                self._changed.notify_all()
+        with self._changed:
+            is_urgent = snapshot.urgent or bool(self._snapshot and self._snapshot.urgent)
+            self._snapshot = replace(snapshot, urgent=is_urgent)
+            self._changed.notify_all()
 
     def wait_for_snapshot(self, timeout_s: float) -> None:
         if self._thread.is_alive() and threading.current_thread() is not self._thread:
@@ -101,9 +110,6 @@ class Sender:
             self._ending = (status, files)
             self._changed.notify_all()
 
-    def carry_on(self, later: Tracker) -> bool:
-        return bool(getattr(self.tracker, "carry_on", lambda later: later is self.tracker)(later))
-
     def wait(self, timeout_s: float) -> bool:
         """Returns whether it has ended."""
         self._thread.join(timeout_s)
@@ -113,19 +119,13 @@ class Sender:
         self._abandoned = True
         self.finish("interrupted", ())
 
-    def _find_place(self) -> None:
-        earlier = already_has(self.tracker, self._run)
-        # A new run of our own gets the whole history, and one of the user's only what happens from now on.
-        fresh = 0 if location_of(self.tracker).get("owned") else self._first_index
-        with self._changed:
-            self._delivered = fresh if earlier is None else min(earlier, self._first_index)
-            self._changed.notify_all()
-
     def _work(self) -> None:
         with self._faults.guard(f"set up {self.name}", ours=False):
-            prepare(self.tracker, self._run)
-        self._find_place()
-        retry_s, last_tries = 0.0, 2
+            self.tracker.prepare(self._run)
+        self._find_first_update()
+        self._is_set_up.set()
+        retry_s = 0.0
+        tries_left = _TRIES_AT_END
         while not self._abandoned:
             ending = self._ending
             try:
@@ -138,14 +138,14 @@ class Sender:
                 self.complete = True
                 return
             except Exception as error:
-                gone = isinstance(error, TrackerGone)
-                outlook = "nothing more is sent to it" if gone else "it will be tried again"
+                if ending is not None:
+                    tries_left -= 1
                 if ending is not None or not isinstance(error, NotYet):
-                    self._faults.warn_of(error, self.name, f"{self.name} failed", f", and {outlook}")
-                last_tries -= ending is not None
-                if gone or not last_tries:
+                    self._warn_of(error)
+                if isinstance(error, TrackerGone) or not tries_left:
                     return
-                retry_s = min(max(2 * retry_s, 0.5), 1.0 if isinstance(error, NotYet) else _MAX_RETRY_WAIT_S)
+                longest_s = 1.0 if isinstance(error, NotYet) else _MAX_RETRY_WAIT_S
+                retry_s = min(max(2 * retry_s, 0.5), longest_s)
                 with self._changed:
                     self._changed.wait_for(lambda: self._ending, retry_s)
             else:
@@ -154,49 +154,75 @@ class Sender:
                     self._changed.wait_for(self._cannot_wait, hold_s)
                     self._changed.wait_for(lambda: self._queue or self._cannot_wait())
 
+    def _warn_of(self, error: Exception) -> None:
+        outlook = "nothing more is sent to it" if isinstance(error, TrackerGone) else "it will be tried again"
+        self._faults.warn_of(error, self.name, f"{self.name} failed", f", and {outlook}")
+
     def _cannot_wait(self) -> bool:
         return bool(self._ending or self._snapshot) or any(update.alerts for update in self._queue)
 
-    def _open(self) -> None:
-        self.tracker.open(self._run)
-        self._find_place()  # it may have had to go to another run
-        if hasattr(self.tracker, "recall") and already_has(self.tracker, self._run):
-            self.tracker.recall(lambda: itertools.islice(self._replay(brief=True), self._delivered))
-        self._opened = True
+    def _find_first_update(self) -> int:
+        """Returns how many updates the tracker has from before."""
+        kept = self._delivery.take_up()
+        if kept is not None:
+            self._delivery.delivered = min(kept, self._first_index)
+        elif self.tracker.location.get("owned"):  # a new run of our own gets the whole history
+            self._delivery.delivered = 0
+        else:  # and one of the user's only what happens from now on
+            self._delivery.delivered = self._first_index
+        return kept or 0
+
+    def _open_or_describe(self) -> None:
+        run = self._run
+        if self._described is None:
+            self.tracker.open(run)
+            if self._find_first_update():  # again, since it may have had to go to another run
+                self.tracker.recall(lambda: itertools.islice(self._replay(brief=True), self._delivery.delivered))
+        elif self._described is not run:
+            self.tracker.describe(run)
+        self._described = run
 
     def _deliver(self) -> float:
         """Send all that is due, and return how long to hold the next updates back."""
-        if not self._opened:
-            self._open()
+        self._open_or_describe()
         with self._changed:
-            queued, snapshot = list(self._queue), self._snapshot
-        began_ns = time.thread_time_ns()
-        if queued:
-            self._send(queued)
-        spent_ns = time.thread_time_ns() - began_ns
-        self.cpu_ns += spent_ns
+            queued = list(self._queue)
+            snapshot = self._snapshot
+        self._open_or_describe()  # opening may take long, and the run may have been described meanwhile
+        # In the order of their making, so that what a tracker shows last is the latest.
+        older = [update for update in queued if snapshot is None or update.unix_ms <= snapshot.unix_ms]
+        spent_ns = self._send(older)
         if snapshot is not None and not self._abandoned:
             self._send_snapshot(snapshot)
+        spent_ns += self._send(queued[len(older) :])
         return min(spent_ns / 1e9 / _CPU_BUDGET, self._max_hold_s)
 
-    def _send(self, queued: Sequence[Update]) -> None:
-        first = self._delivered or 0
+    def _send(self, queued: Sequence[Update]) -> int:
+        """Returns the CPU time that it took, in ns."""
+        if not queued:
+            return 0
+        began_ns = time.thread_time_ns()
+        first = self._delivery.delivered
         missed = queued[0].index - first
         dropped = itertools.islice(self._replay(first), missed) if missed > 0 else ()
-        for batch in batches(itertools.chain(dropped, (item for item in queued if item.index >= first))):
+        unsent = (update for update in queued if update.index >= first)
+        for batch in batches(itertools.chain(dropped, unsent)):
             if self._abandoned:
                 raise TrackerGone("the run has ended")
-            self.tracker.send(batch)
-            self._delivered = batch[-1].index + 1
+            self._delivery.send(batch)
         with self._changed:
             while self._queue and self._queue[0].index <= queued[-1].index:
                 self._queue.popleft()
+        spent_ns = time.thread_time_ns() - began_ns
+        self.cpu_ns += spent_ns
+        return spent_ns
 
     def _send_snapshot(self, snapshot: Snapshot) -> None:
         """One that fails is dropped, since the next will do as well; unless it is the last."""
-        began_ns, is_settled = time.thread_time_ns(), snapshot.status == "running"
+        began_ns = time.thread_time_ns()
+        is_settled = snapshot.status == "running"
         try:
-            self.tracker.take_snapshot(snapshot)  # type: ignore[attr-defined]
+            self._delivery.show(snapshot)
             is_settled = True
         finally:
             self.snapshot_ns = time.thread_time_ns() - began_ns
@@ -205,3 +231,12 @@ class Sender:
                 if is_settled and self._snapshot is snapshot:
                     self._snapshot = None
                 self._changed.notify_all()
+
+
+def _cpu_seconds(thread: threading.Thread) -> float:
+    """0 where the system does not tell."""
+    try:
+        threads = psutil.Process().threads()
+    except psutil.Error:
+        return 0.0
+    return sum(each.user_time + each.system_time for each in threads if each.id == thread.native_id)

@@ -1,51 +1,135 @@
-"""Opening a W&B run of our own, without taking anything that is meant for the user's."""
+"""A W&B run of our own, which lives in a process of its own.
+
+W&B reads its environment and logs in once for each process. After a run of ours in the script's process, it would
+ignore what the script sets later, such as offline mode, the project or the account. `wandb_process` is the other end.
+"""
 
 from __future__ import annotations
 
-import inspect
+import contextlib
 import os
-import secrets
-from collections.abc import Mapping
-from typing import Any
+import pickle
+import subprocess
+import sys
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
 
 from rlprof_tracking.records.faults import log_warning
-from rlprof_tracking.trackers.base import NotYet, TrackerOff
+from rlprof_tracking.records.update import RunInfo, Snapshot, Update
+from rlprof_tracking.trackers.base import FullTracker, NotYet, TrackerGone
+
+_SERVE = "from rlprof_tracking.trackers.wandb_process import serve; serve()"
+#: What the script may have set with `wandb.setup` or `wandb.login`, and our run should follow.
+_SHARED_SETTINGS = ("mode", "base_url", "api_key", "entity", "project", "root_dir", "sweep_id")
 
 
-def open_own_run(name: str, earlier: Mapping[str, Any]) -> Any:
-    """`earlier` is the location of the run to take up again, if any."""
-    import wandb
+class Opened(NamedTuple):
+    """The answer to `open`."""
 
-    settings = wandb.setup().settings  # from the environment, the settings files and the script
-    if settings.mode == "disabled" or getattr(wandb.run, "disabled", False):
-        raise TrackerOff("W&B is disabled")
-    if settings.sweep_id or settings.launch or settings.fork_from or settings.resume_from:
-        # Whatever we asked for, W&B would hand us the run that it has set aside for the script.
-        raise NotYet("W&B has set a run aside for the script, as in a sweep, and the script has not opened it")
-    is_offline = settings.mode in ("offline", "dryrun")
-    lacks_account = not is_offline and not has_account(settings)
-    resumes = settings.resume or (earlier and not is_offline and not lacks_account)
-    run = wandb.init(
-        name=name,
-        id=earlier.get("id") or secrets.token_hex(4),  # or it would be WANDB_RUN_ID
-        project=earlier.get("project") or settings.project or "rlprof",
-        resume="allow" if resumes else None,
-        mode="offline" if lacks_account else None,  # or W&B would ask for a login
-        reinit="create_new",  # leaves `wandb.run` alone
-        settings=wandb.Settings(console="off", silent=True),
+    location: dict[str, Any]  #: with `offline`, the folder that `wandb sync` takes, if the run is offline
+    updates_kept: int | None
+    lacks_account: bool
+
+
+class OwnRun(FullTracker):
+    """Passes each call on to the process, and raises what it raises."""
+
+    name = "wandb"
+
+    def __init__(self) -> None:
+        self._process: subprocess.Popen[bytes] | None = None
+        self._earlier: Mapping[str, Any] = {}
+        self._opened: Opened | None = None
+        self._is_pushed = False
+        self._set_aside: str | None = None  # why W&B would give us no run but the script's
+
+    @property
+    def location(self) -> dict[str, Any]:
+        return dict(self._opened.location if self._opened else self._earlier)
+
+    def updates_kept(self, earlier: Mapping[str, Any]) -> int | None:
+        if self._opened is not None:
+            return self._opened.updates_kept
+        return self._earlier.get("delivered")
+
+    def prepare(self, run: RunInfo, adopt: bool = False) -> None:
+        # Rows added to a user's run afterwards would shift its steps, so only a run of our own is taken up again.
+        earlier = run.locations.get(self.name, {})
+        self._earlier = earlier if earlier.get("owned") else {}
+        self._opened = None
+        self._is_pushed = adopt
+
+    def open(self, run: RunInfo) -> None:
+        if self._set_aside:
+            raise NotYet(self._set_aside)
+        self._end_process()
+        self._process = _start_process()
+        try:
+            opened: Opened = self._call("open", run, dict(self._earlier), self._is_pushed, _scripts_settings())
+        except (NotYet, TrackerGone, OSError) as error:
+            self._set_aside = str(error) if isinstance(error, NotYet) else None
+            self._end_process()
+            raise
+        self._opened = opened
+        if opened.lacks_account:
+            folder = opened.location["offline"]
+            log_warning(f"W&B finds no account, so our run is offline; wandb sync uploads {folder}")
+
+    def describe(self, run: RunInfo) -> None:
+        self._call("describe", run)
+
+    def send(self, updates: Sequence[Update]) -> None:
+        self._call("send", list(updates))
+
+    def take_snapshot(self, snapshot: Snapshot) -> None:
+        self._call("take_snapshot", snapshot)
+
+    def close(self, status: str, files: Sequence[Path]) -> None:
+        self._call("close", status, [path.absolute() for path in files])
+        self._end_process()
+
+    def _call(self, method: str, *arguments: object) -> Any:
+        process = self._process
+        if process is None or process.stdin is None or process.stdout is None or process.poll() is not None:
+            raise TrackerGone("the process of our W&B run has ended")
+        try:
+            pickle.dump((method, arguments), process.stdin)
+            process.stdin.flush()
+            answer = pickle.load(process.stdout)
+        except (BrokenPipeError, EOFError):
+            raise TrackerGone("the process of our W&B run has ended") from None
+        if isinstance(answer, Exception):
+            raise answer
+        return answer
+
+    def _end_process(self) -> None:
+        """It is told in words: a forked env worker may hold the pipe open."""
+        process = self._process
+        self._process = None
+        if process is not None and process.poll() is None:
+            with contextlib.suppress(BrokenPipeError), process:
+                assert process.stdin is not None
+                pickle.dump(("exit", ()), process.stdin)
+
+
+def _start_process() -> subprocess.Popen[bytes]:
+    environment = {**os.environ, "PYTHONPATH": os.pathsep.join(map(str, sys.path))}
+    environment.pop("WANDB_SERVICE", None)  # the script may end its own service at any time
+    return subprocess.Popen(
+        [sys.executable, "-c", _SERVE],
+        stdin=subprocess.PIPE,
+        stdout=subprocess.PIPE,
+        stderr=subprocess.DEVNULL,
+        env=environment,
+        start_new_session=True,  # Ctrl-C is the script's, and the run is completed after it
     )
-    # Otherwise a later `wandb.init()` of the user's would be handed our run in place of a new one.
-    getattr(wandb.setup(), "remove_active_run", bool)(run)
-    if lacks_account:
-        log_warning(f"W&B finds no account, so our run is offline; wandb sync uploads {os.path.dirname(run.dir)}")
-    return run
 
 
-def has_account(settings: Any) -> bool:
-    """As W&B's client sees it. `wandb.login` would also tell, but it writes the user's settings."""
-    import wandb
-
-    find = getattr(getattr(wandb.sdk.lib, "wbauth", None), "authenticate_session", None)
-    if find is not None and "update_session" in inspect.signature(find).parameters:
-        return find(host=settings.base_url, source="rlprof", prompt=False, update_session=False) is not None
-    return bool(settings.identity_token_file or wandb.api.api_key)
+def _scripts_settings() -> dict[str, Any]:
+    """Read past W&B's own getters, which would start a session."""
+    session = getattr(sys.modules.get("wandb.sdk.wandb_setup"), "_singleton", None)
+    if session is None or session._settings is None:
+        return {}
+    settings = {name: getattr(session._settings, name) for name in _SHARED_SETTINGS}
+    return {name: value for name, value in settings.items() if value is not None}

@@ -22,16 +22,20 @@ class WindowTable:
         self.has_news = False  #: since it was last shown
         self._last_index = -1
         self._columns: dict[str, array[float]] = {}  # NaN where a window lacks the key
-        self._seen, self._stride = 0, 1
+        self._seen = 0
+        self._stride = 1  # it keeps one of so many windows
 
     def add(self, index: int, values: Mapping[str, float]) -> None:
         """`values` are by key without a prefix. Whenever the table is full, it keeps every second window."""
         if index <= self._last_index:
             return
-        self._last_index, position, self._seen = index, self._seen, self._seen + 1
+        self._last_index = index
+        position = self._seen
+        self._seen += 1
         if self.rows == MAX_ROWS and position % self._stride == 0:
             self._columns = {key: column[::2] for key, column in self._columns.items()}
-            self.rows, self._stride = math.ceil(self.rows / 2), 2 * self._stride
+            self.rows = math.ceil(self.rows / 2)
+            self._stride *= 2
         if position % self._stride:
             return
         for key in values:

@@ -9,6 +9,7 @@ import pytest
 
 from rlprof_tracking import Profiler, load_run
 from rlprof_tracking.sb3 import ProfilerCallback
+from rlprof_tracking.trackers.base import FullTracker
 from tests.planted import Collects, small_ppo
 from tests.servers import wait_until
 
@@ -77,7 +78,9 @@ def test_a_resumed_run_replaces_its_final_report_before_any_new_window_is_due(cl
 
 
 def test_a_tracker_that_cannot_take_the_report_still_gets_every_window(clock, cost_ms, warnings_of):
-    class NoRoom(Collects):
+    class NoRoom(Collects, FullTracker):
+        name = "no room"
+
         def take_snapshot(self, snapshot):
             if snapshot.files:
                 raise OSError("no room for files")

@@ -1,6 +1,10 @@
+import logging
+
 import pytest
 
+from rlprof_tracking import Profiler
 from rlprof_tracking.records.redaction import bare_address, quote_line, redact, redact_setting
+from tests.servers import answering
 
 RANDOM = "9f8e7d6c5b4a39281706f5e4"
 
@@ -114,3 +118,19 @@ def test_an_address_loses_its_login_and_its_query(uri, expected):
 def test_a_quoted_line_keeps_only_its_code(source, number, expected):
     assert quote_line(source.splitlines(keepends=True), number) == expected
     assert quote_line(source.splitlines(), number) == expected
+
+
+def test_no_secret_of_a_tag_an_address_or_an_error_is_stored_or_printed(caplog, capsys, rlprof, monkeypatch):
+    caplog.set_level(logging.DEBUG, "rlprof_tracking")
+    with answering(lambda request: (401, {}, b"refused: api_key=swordfish")) as (url, _):
+        monkeypatch.setenv("MLFLOW_TRACKING_URI", f"{url}?token=swordfish")
+        with Profiler(trackers="mlflow", tags={"db": "mysql://ann:sword/fish@db", "api_key": "swordfish"}) as prof:
+            prof.step()
+        said = [*capsys.readouterr(), caplog.text]
+        for command in (["push", prof.run_dir, "--tracker", "mlflow"], ["compare", "mlflow:abc", prof.run_dir]):
+            status, *printed = rlprof(*command)
+            assert status == 2
+            said += printed
+    stored = [path.read_text(errors="replace") for path in prof.run_dir.iterdir()]
+    assert "api_key=***" in caplog.text
+    assert [text for text in [*said, *stored] if "sword" in text] == []

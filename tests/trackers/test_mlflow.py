@@ -69,7 +69,7 @@ def test_auto_joins_the_active_run_and_leaves_the_users_rows_alone(store, mlflow
     assert (data.params["rlprof/algorithm"], data.params["rlprof/seed"]) == ("PPO", "theirs")
     assert data.tags["rlprof/tag/grant _A_"] == "7"
     artifacts = {item.path for item in client.list_artifacts(run_id, "rlprof")}
-    assert artifacts == {f"rlprof/{name}" for name in os.listdir(profiled.run_dir) if name != ".lock"}
+    assert artifacts == {f"rlprof/{name}" for name in os.listdir(profiled.run_dir) if not name.startswith(".")}
 
 
 def test_a_named_tracker_gets_its_own_run_in_the_default_store_and_keeps_it_over_a_resume(

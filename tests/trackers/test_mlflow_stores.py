@@ -45,12 +45,13 @@ def test_a_new_database_appears_whole_and_a_job_that_is_overtaken_keeps_the_othe
     assert {run.info.run_name for run in mlflow.MlflowClient(uri).search_runs(["0"])} == {"quick", "slow"}
 
 
-@pytest.mark.parametrize("obstacle", [Path.mkdir, lambda path: path.write_text("no database " * 100)])
-def test_a_database_that_cannot_be_opened_is_never_handed_to_mlflows_retries(obstacle, clock, warnings_of, monkeypatch):
-    obstacle(Path("store"))
+@pytest.mark.parametrize("name", ["folder", "text", "file:missing?mode=ro&uri=true"])
+def test_a_database_that_cannot_be_opened_is_never_handed_to_mlflows_retries(name, clock, warnings_of, monkeypatch):
+    Path("folder").mkdir()
+    Path("text").write_text("no database " * 100)
     monkeypatch.setattr("rlprof_tracking.trackers.mlflow.connect", lambda uri: pytest.fail("MLflow was asked"))
-    prof = train(clock, trackers=MlflowTracker(tracking_uri="sqlite:///store"))
-    assert warnings_of("cannot open the database store")
+    prof = train(clock, trackers=MlflowTracker(tracking_uri=f"sqlite:///{name}"))
+    assert warnings_of("cannot open the database")
     assert prof.summary()["env_steps"] == 20
 
 

@@ -77,7 +77,7 @@ def test_wandb_keeps_the_users_rows_and_steps(explicit_steps, clock, no_batching
         clock.spend("", 1)
     assert wandb.run is run
     assert (run.summary["rlprof/run/bottleneck_phase"], run.summary["rlprof/run/env_steps"]) == ("update", 120)
-    assert run.config["rlprof/tag/grant"] == "A"
+    assert (run.summary["rlprof/tag/grant"], dict(run.config)) == ("A", {})
     run.finish()
     history = rows()
     scale = 100 if explicit_steps else 1
@@ -88,24 +88,6 @@ def test_wandb_keeps_the_users_rows_and_steps(explicit_steps, clock, no_batching
     (artifact,) = [record for record in records("artifact") if record["type"] == "rlprof"]
     assert "rlprof/windows.jsonl" in json.dumps(artifact)
     assert "rlprof/report" in json.dumps(records("summary"))
-
-
-def test_a_wandb_run_of_our_own_is_offline_without_an_account_and_has_every_window(clock, no_batching, monkeypatch):
-    modes, init = [], wandb.init
-    monkeypatch.setattr(
-        wandb, "init", lambda **given: modes.append(given["mode"]) or init(**{**given, "mode": "offline"})
-    )
-    for name in ("WANDB_MODE", "WANDB_API_KEY"):
-        monkeypatch.delenv(name, raising=False)
-    monkeypatch.setenv("NETRC", "none")
-    with Profiler(trackers="wandb", interval_s=1, verbose=0) as prof:
-        for _ in range(3):
-            window(clock, prof)
-        assert wandb.run is None
-        clock.spend("", 1)
-    assert modes == ["offline"]
-    assert [(row["rlprof/step"], row[IDLE]) for row in rows()] == stored(prof.run_dir)
-    assert records("exit")
 
 
 def test_a_script_that_logs_nothing_can_ask_for_rows(clock, no_batching):
@@ -127,25 +109,54 @@ def test_wandb_finish_before_we_end(clock, no_batching, warnings_of):
 
 
 SYNCED = """
-import sys, wandb
+import time, wandb
 wandb.init(sync_tensorboard=True)
-from rlprof_tracking.sb3 import ProfilerCallback
-from rlprof_tracking.trackers import TensorBoardTracker
-from tests.planted import PlantedEnv, small_ppo
-trackers = "auto" if sys.argv[1] == "auto" else ["wandb", TensorBoardTracker()]
-callback = ProfilerCallback(interval_s=0.1, trackers=trackers, log_dir=sys.argv[2])
-small_ppo(PlantedEnv(step_ms=1), tensorboard_log="tb").learn(640, callback=callback)
+from torch.utils.tensorboard import SummaryWriter
+from rlprof_tracking import Profiler
+with SummaryWriter("tb") as writer, Profiler(interval_s=0.1, log_dir="tb/runs") as prof:
+    for iteration in range(10):
+        with prof.phase("update"):
+            time.sleep(0.1)
+        prof.step(4096)
+        writer.add_scalar("loss", 1.0, iteration)
 wandb.finish()
 """
 
 
-@pytest.mark.parametrize(("trackers", "log_dir"), [("auto", "rlprof_runs"), ("own file", "tb/PPO_0/runs")])
-def test_sync_tensorboard_loses_none_of_the_users_points(trackers, log_dir):
-    python("-c", SYNCED, trackers, log_dir)
+def test_sync_tensorboard_keeps_the_users_rows_and_steps_and_both_trackers_have_every_window():
+    python("-c", SYNCED)
     history = rows()
-    assert [row["global_step"] for row in history if "time/fps" in row] == list(range(64, 641, 64))
-    arrived = [(row["global_step"], row[IDLE]) for row in history if IDLE in row]
-    assert dict(arrived) == dict(stored(only_run(log_dir).run_dir))
+    assert [(row["_step"], row["global_step"]) for row in history if "loss" in row] == [(i, i) for i in range(10)]
+    assert max(row.get("global_step", 0) for row in history) == 9
+    expected = stored(only_run("tb/runs").run_dir)
+    assert [(event.step, event.value) for event in events("tb/rlprof").Scalars(IDLE)] == expected
+    tables = [json.loads(path.read_text()) for path in Path("wandb").glob("offline-*/files/**/*.table.json")]
+    assert max(len(table["data"]) for table in tables) == len(expected)
+
+
+def test_a_writer_that_passes_its_points_on_is_not_given_ours(clock, no_batching):
+    passed_on = []
+
+    class Forwarding(SummaryWriter):
+        def add_scalar(self, tag, *arguments, **options):
+            passed_on.append(tag)
+            super().add_scalar(tag, *arguments, **options)
+
+        add_text = add_scalar
+
+    with Forwarding("tb") as writer, Profiler(interval_s=1, verbose=0) as prof:
+        window(clock, prof)
+        writer.add_scalar("loss", 1.0, 0)
+    assert passed_on == ["loss"]
+    assert events("tb").Scalars(IDLE)[0].step == 10
+
+
+def test_a_script_with_a_writer_has_hparams_to_itself(clock):
+    with SummaryWriter("tb") as writer, Profiler(trackers=writer, interval_s=1, verbose=0) as prof:
+        window(clock, prof)
+    event_files = list(Path().rglob("*tfevents*"))
+    assert [path for path in event_files if b"_hparams_" in path.read_bytes()] == []
+    assert event_files
 
 
 def test_auto_writes_through_sb3s_writer():

@@ -12,8 +12,8 @@ from rlprof_tracking import Profiler
 from rlprof_tracking.records.update import Snapshot
 from rlprof_tracking.sb3 import ProfilerCallback
 from rlprof_tracking.trackers import RunInfo, Update, WandbTracker, wandb_table
-from rlprof_tracking.trackers.wandb import _tables
-from rlprof_tracking.trackers.wandb_own import has_account
+from rlprof_tracking.trackers.wandb_feed import _tables
+from rlprof_tracking.trackers.wandb_process import has_account
 from tests.planted import small_ppo
 from tests.servers import answering, wait_until
 from tests.trackers.test_wandb_and_tensorboard import IDLE, _fresh_wandb, no_batching, records, rows, window  # noqa: F401
@@ -57,7 +57,7 @@ def test_a_script_that_never_logs_has_the_answer_and_charts_while_it_runs_and_ov
 
 
 def test_a_table_that_is_dear_to_send_waits_and_the_report_does_not(monkeypatch):
-    monkeypatch.setattr("rlprof_tracking.trackers.wandb.thread_time", itertools.count().__next__)  # a second each
+    monkeypatch.setattr("rlprof_tracking.trackers.wandb_feed.thread_time", itertools.count().__next__)  # a second each
     run, shown = wandb.init(), []
     (tracker := WandbTracker(run)).open(RunInfo("run", Path("run")))
     for index, age_s in enumerate((100, 102, 200, 2100)):

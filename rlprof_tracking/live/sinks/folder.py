@@ -12,6 +12,7 @@ from rlprof_tracking.live.run import Run, new_run, read_run
 from rlprof_tracking.live.sinks.base import Sink, ends_by, in_background
 from rlprof_tracking.records import folder
 from rlprof_tracking.records.faults import Faults
+from rlprof_tracking.records.own_files import usual_name
 from rlprof_tracking.records.update import Update
 from rlprof_tracking.records.window import Window
 from rlprof_tracking.records.writer import RunWriter
@@ -38,6 +39,11 @@ class FolderSink(Sink):
         self._timeline_due = 0.0
         self._unsaved: dict[str, str] = {}  # files, by name
 
+    @property
+    def report(self) -> Path | None:
+        """That of the completed folder."""
+        return next((path for path in self.files if usual_name(path) == folder.REPORT), None)
+
     def _on_disk(self, work: Callable[[], object], deadline: float) -> bool:
         """Returns whether `work` was done by `deadline`."""
 
@@ -56,7 +62,8 @@ class FolderSink(Sink):
         """Take up the stored run, if there is one."""
         sizes: list[int] = []
         opened: list[tuple[RunWriter, Run]] = []
-        self.files, self._unsaved = [], {}
+        self.files = []
+        self._unsaved = {}
         in_time = self._on_disk(
             lambda: sizes.append(folder.windows_size(self.run.run_dir)), time.monotonic() + OPEN_WAIT_S
         )
@@ -68,7 +75,8 @@ class FolderSink(Sink):
             self._writer, self.run = opened[0]
 
     def _find_place(self) -> tuple[RunWriter, Run]:
-        wanted, reason = self.run.run_dir, ""
+        wanted = self.run.run_dir
+        reason = ""  # why the run cannot go there
         for number in itertools.count(1):
             run_dir = wanted if number == 1 else wanted.with_name(f"{wanted.name}-{number}")
             if number > 1 and run_dir.exists():
@@ -88,9 +96,13 @@ class FolderSink(Sink):
         raise AssertionError("unreachable")
 
     def _stored_run(self, run_dir: Path) -> Run:
-        if not (run_dir / folder.META).exists():
+        if not folder.holds_run(run_dir):
             return new_run(run_dir)
-        return self.run if folder.windows_size(run_dir) == self._size else read_run(run_dir)
+        if folder.windows_size(run_dir) == self._size:
+            return self.run
+        run = read_run(run_dir)
+        run.assume_figures_shown()
+        return run
 
     def take(self, window: Window, update: Update | None) -> None:
         if self._writer is not None:
@@ -101,7 +113,8 @@ class FolderSink(Sink):
         """While the disk is still busy with the last call, what is new waits for the next."""
         self._unsaved.update(files)
         if (writer := self._writer) is not None and not self._latest.is_alive():
-            unsaved, self._unsaved = self._unsaved, {}
+            unsaved = self._unsaved
+            self._unsaved = {}
             if time.monotonic() >= self._timeline_due and self.run.timeline.stretches:
                 unsaved[folder.INTERVALS] = self.run.timeline.to_csv()
                 self._timeline_due = time.monotonic() + _TIMELINE_EVERY_S
@@ -127,18 +140,19 @@ class FolderSink(Sink):
 
     def close(self, deadline: float) -> None:
         """Store what the trackers have confirmed, and let the next writer in."""
+        if (writer := self._writer) is None:
+            return
+        self._writer = None
 
         def close() -> None:
-            assert writer is not None
             try:
                 writer.write(self.run.meta, {})
                 self._size = folder.windows_size(self.run.run_dir)
             finally:
                 writer.close()
 
-        writer, self._writer = self._writer, None
-        if writer is not None:
-            self._on_disk(close, 0 if self._latest.is_alive() else max(deadline, time.monotonic() + _WRITE_WAIT_S))
+        is_stalled = self._latest.is_alive()
+        self._on_disk(close, 0 if is_stalled else max(deadline, time.monotonic() + _WRITE_WAIT_S))
 
     def drop_if_removed(self) -> None:
         """Once training has returned, a folder that is removed stays removed."""

@@ -19,7 +19,8 @@ _TEAMS_REFUSAL = b"returned HTTP error"
 
 def post_alert(url: str, alert: dict[str, Any], run_name: str) -> None:
     """Raises `OSError` unless the alert was taken. The URL is a secret, so the error never quotes it."""
-    parts, text = urlsplit(url), f"{run_name}: {alert['message']}"
+    parts = urlsplit(url)
+    text = f"{run_name}: {alert['message']}"
     facts = {"text": _for_slack(text), "run": run_name, "alert": alert}
     if _DISCORD.search(parts.path):
         if "wait" not in parse_qs(parts.query):  # without it, Discord reports no error for a message that it drops
