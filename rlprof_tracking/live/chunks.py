@@ -11,7 +11,7 @@ from typing import Any
 from rlprof_tracking.live.options import Options
 from rlprof_tracking.live.publisher import Publisher
 from rlprof_tracking.records.meta import RunMeta
-from rlprof_tracking.trackers.base import Tracker, name_of
+from rlprof_tracking.trackers.base import FullTracker
 from rlprof_tracking.trackers.choose import choose
 
 
@@ -27,8 +27,8 @@ class _Chunk:
 _latest: dict[int, _Chunk] = {}
 
 
-def _users_runs(trackers: Iterable[Tracker]) -> frozenset[tuple[str, str]]:
-    runs = ((name_of(tracker), getattr(tracker, "users_run", None)) for tracker in trackers)
+def _users_runs(trackers: Iterable[FullTracker]) -> frozenset[tuple[str, str]]:
+    runs = ((tracker.name, tracker.users_run) for tracker in trackers)
     return frozenset((name, run) for name, run in runs if isinstance(run, str))
 
 

@@ -21,7 +21,6 @@ from rlprof_tracking.live.users_end import before_users_end
 from rlprof_tracking.measure.patch.patching import PatchSet
 from rlprof_tracking.measure.returns import RecentReturns
 from rlprof_tracking.records.faults import Faults
-from rlprof_tracking.records.folder import REPORT
 from rlprof_tracking.records.window import Window, add_windows
 from rlprof_tracking.report.terminal import print_summary
 from rlprof_tracking.trackers.base import Tracker
@@ -104,7 +103,7 @@ class Publisher:
         finally:
             self._lock.release()
         for sender in self.trackers.senders:
-            if with_all or getattr(sender.tracker, "ends_for_good", False):
+            if with_all or sender.tracker.ends_for_good:
                 sender.wait_for_snapshot(max(deadline - time.monotonic(), 0))
         if self.is_between_trainings and not with_all:
             self.trackers.release_ending("stopped" if self.stop_wanted else "finished", deadline)
@@ -223,4 +222,4 @@ class Publisher:
                 self._patches.undo()
                 self.folder.close(deadline)
         if self.options.verbose:
-            print_summary(self.summary(), next((path for path in self.folder.files if path.name == REPORT), None))
+            print_summary(self.summary(), self.folder.report)
