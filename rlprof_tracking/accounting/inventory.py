@@ -62,9 +62,9 @@ def _find_runs(roots: Sequence[Path], skipped: dict[Path, str]) -> list[list[_St
     for path in _run_folders(roots, skipped):
         try:
             meta = folder.read_meta(path)
-            if not (path / folder.WINDOWS).is_file():
+            if not folder.source_path(path, folder.WINDOWS).is_file():
                 raise ValueError(f"it has no {folder.WINDOWS}")
-            with (path / folder.WINDOWS).open("rb") as windows:
+            with folder.source_path(path, folder.WINDOWS).open("rb") as windows:
                 identity = (meta.name, meta.started_unix_ms, windows.readline(_MAX_LINE_BYTES))
                 alike[identity].append(_Stored(path, meta, windows.seek(0, os.SEEK_END)))
         except (ValueError, OSError) as error:
@@ -144,7 +144,8 @@ def _summarised(meta: RunMeta, summary: Mapping[str, Any], target: float | None)
 
 def _from_summary(stored: _Stored, target: float | None) -> RunUsage | None:
     """From `summary.json`, if that is sound and covers every window."""
-    summary_path, windows_path = stored.path / folder.SUMMARY, stored.path / folder.WINDOWS
+    summary_path = stored.path / folder.SUMMARY
+    windows_path = folder.source_path(stored.path, folder.WINDOWS)
     try:
         summary = json.loads(summary_path.read_bytes())
         compute: dict[str, Any] = summary["compute"]

@@ -14,6 +14,7 @@ from collections.abc import Mapping, Sequence
 from typing import NoReturn
 
 from rlprof_tracking.cli.output import add_json_flag
+from rlprof_tracking.records.redaction import redact
 from rlprof_tracking.report.text import printable
 
 _COMMON = {
@@ -88,7 +89,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 0
     except (ValueError, OSError, ImportError) as error:
-        print("rlprof:", printable(" ".join(str(error).split())), file=sys.stderr)
+        print("rlprof:", printable(redact(" ".join(str(error).split()))), file=sys.stderr)
         return 2
     except KeyboardInterrupt:
         if argv[:1] == ["run"]:  # it is the script's

@@ -6,6 +6,7 @@ import argparse
 import json
 import sys
 
+from rlprof_tracking.records.redaction import redact
 from rlprof_tracking.records.streams import write_safely
 from rlprof_tracking.report.text import printable
 
@@ -19,4 +20,4 @@ def print_json(result: object) -> None:
 
 
 def warn(message: str) -> None:
-    write_safely(sys.stderr, f"rlprof: warning: {printable(message)}\n")
+    write_safely(sys.stderr, f"rlprof: warning: {printable(redact(message))}\n")

@@ -17,7 +17,8 @@ from urllib.parse import urlsplit
 from rlprof_tracking.analysis.rules import parse_rule
 from rlprof_tracking.live.trial import current_trial
 from rlprof_tracking.measure.gpu.devices import parse_devices
-from rlprof_tracking.records.folder import META, read_meta
+from rlprof_tracking.records.folder import holds_run, read_meta
+from rlprof_tracking.records.redaction import redact_tags
 from rlprof_tracking.trackers.choose import check_choices
 
 
@@ -151,7 +152,7 @@ def check_options(arguments: Mapping[str, Any]) -> Options:
         enforces_budget="budget" in overrides,
         price_per_hour=None if price is None else _checked_number("price_per_hour", price, zero_allowed=True),
         currency=typed("currency", str, "a string") or "",
-        tags={str(key): str(value) for key, value in tags.items()},
+        tags=redact_tags({str(key): str(value) for key, value in tags.items()}),
         verbose=int(typed("verbose", int, "0 or 1") or "verbose" not in given),
     )
 
@@ -166,7 +167,7 @@ def _run_dir(log_dir: str | os.PathLike[str], name: str | None) -> Path:
     for path in (run_dir, run_dir.parent):
         if os.path.isfile(path):
             raise ValueError(f"{path} is a file, so it cannot hold the run; choose another log_dir or run_name")
-    if os.path.isfile(run_dir / META):
+    if os.access(run_dir, os.R_OK | os.X_OK) and holds_run(run_dir):
         read_meta(run_dir)
     return run_dir
 

@@ -19,7 +19,8 @@ _MAX_NOTES = 20
 _LAST_UNIX_MS = 32_000_000_000_000
 
 _STATUS_NOTES = {
-    "running": "This run was still going when the report was made. The figures end with its last closed window.",
+    "running": "This run was running as of {as_of}, when its last window closed. If it has been killed since, "
+    "rlprof report rebuilds this page from its folder, and rlprof push completes it in a tracker.",
     "interrupted": "This run was interrupted. The figures end with its last closed window.",
     "failed": "Training ended with an error. The figures are those up to then.",
     "stopped": "This run was stopped early.",
@@ -32,11 +33,12 @@ def render_report(summary: Mapping[str, Any], meta: RunMeta, history: History, t
     shares = {name: stats["time_fraction_pct"] for name, stats in summary["phase_stats"].items()}
     env, env_colour = summary.get("env"), colours.get("env_step", NEUTRAL_COLOUR)
     findings, notes, series = summary["findings"], summary["notes"], history.series()
+    last_ms = history.totals()[0].unix_ms
     return render(
         "report.html",
         title=clip(summary["name"] or "Unnamed run"),
         status=summary["status"],
-        status_note=_STATUS_NOTES.get(summary["status"]),
+        status_note=_STATUS_NOTES.get(summary["status"], "").format(as_of=_utc(last_ms) or "its start"),
         about=_about(meta),
         verdict=verdict(summary, meta.cores, summary["hotspots"], findings),
         headline=facts.headline(summary) if shares else [],
@@ -64,11 +66,15 @@ def render_report(summary: Mapping[str, Any], meta: RunMeta, history: History, t
     )
 
 
+def _utc(unix_ms: int) -> str | None:
+    if not 0 < unix_ms < _LAST_UNIX_MS:
+        return None
+    return datetime.fromtimestamp(unix_ms / 1000, timezone.utc).strftime("%Y-%m-%d %H:%M UTC")
+
+
 def _about(meta: RunMeta) -> list[str]:
     ranks = f"{meta.world_size} ranks" if meta.world_size > 1 else None
-    started = None
-    if 0 < meta.started_unix_ms < _LAST_UNIX_MS:
-        started = datetime.fromtimestamp(meta.started_unix_ms / 1000, timezone.utc).strftime("%Y-%m-%d %H:%M UTC")
+    started = _utc(meta.started_unix_ms)
     items = (meta.settings.get("algorithm"), meta.env.get("id"), meta.device, ranks, started)
     return [clip(item) for item in items if item]
 
