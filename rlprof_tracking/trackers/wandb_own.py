@@ -63,11 +63,11 @@ class OwnRun(FullTracker):
     def open(self, run: RunInfo) -> None:
         if self._set_aside:
             raise NotYet(self._set_aside)
-        self._end_process()
-        self._process = _start_process()
+        if self._process is None or self._process.poll() is not None:
+            self._process = _start_process()
         try:
             opened: Opened = self._call("open", run, dict(self._earlier), self._is_pushed, _scripts_settings())
-        except (NotYet, TrackerGone, OSError) as error:
+        except (NotYet, TrackerGone) as error:
             self._set_aside = str(error) if isinstance(error, NotYet) else None
             self._end_process()
             raise

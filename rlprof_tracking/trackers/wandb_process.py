@@ -88,7 +88,7 @@ class _RunKeeper:
         if is_next_part:
             return Opened(location, earlier.get("delivered"), lacks_account)
         # Each window is one row, so the server itself says how many it has.
-        return Opened(location, self._run.starting_step if self._run.resumed else None, lacks_account)
+        return Opened(location, self._run.step if self._run.resumed else None, lacks_account)
 
     def describe(self, run: RunInfo) -> None:
         self._feed.describe(run)
