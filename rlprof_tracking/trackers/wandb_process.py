@@ -85,10 +85,9 @@ class _RunKeeper:
         location = self._feed.location
         if is_offline:
             location["offline"] = os.path.dirname(self._run.dir)
-        if is_next_part:
-            return Opened(location, earlier.get("delivered"), lacks_account)
-        # Each window is one row, so the server itself says how many it has.
-        return Opened(location, self._run.step if self._run.resumed else None, lacks_account)
+        # The server has the last word: the earlier run may have been deleted, or never have been synced.
+        continues = is_next_part or self._run.resumed
+        return Opened(location, earlier.get("delivered") if continues else None, lacks_account)
 
     def describe(self, run: RunInfo) -> None:
         self._feed.describe(run)
