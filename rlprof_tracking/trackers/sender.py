@@ -21,6 +21,8 @@ from rlprof_tracking.trackers.delivery import Delivery, batches
 MAX_QUEUED = 200
 _MAX_RETRY_WAIT_S = 8.0
 _TRIES_AT_END = 2
+#: A tracker that works has been opened within this time.
+_ANSWER_WAIT_S = 10.0
 #: The longest that the start of training waits for a tracker's library to set itself up.
 SET_UP_WAIT_S = 30.0
 #: A set-up that has computed for less than `_BUSY_S` in `_LOOK_S` is waiting for its store.
@@ -58,6 +60,8 @@ class Sender:
         self._described: RunInfo | None = None  # as the tracker knows the run; `None` until it is open
         self._ending: tuple[str, Sequence[Path]] | None = None
         self._abandoned = False
+        self._is_behind = False  # it has failed, or been waited for in vain, since its last success
+        self._began_s = time.monotonic()
         self._is_set_up = threading.Event()
         self._changed = threading.Condition()
         self._thread = threading.Thread(target=self._work, name=f"rlprof-{self.name}", daemon=True)
@@ -101,9 +105,17 @@ class Sender:
             self._changed.notify_all()
 
     def wait_for_snapshot(self, timeout_s: float) -> None:
+        """Training may go on afterwards, so a tracker that is behind is not waited for."""
         if self._thread.is_alive() and threading.current_thread() is not self._thread:
             with self._changed:
-                self._changed.wait_for(lambda: self._snapshot is None, timeout_s)
+                if not self._changed.wait_for(lambda: self._snapshot is None or self._is_behind, timeout_s):
+                    self._is_behind = True
+
+    @property
+    def is_still_down(self) -> bool:
+        """Whether it lacked updates at the run's last end, and has had time to answer since, and has not."""
+        lagged = self._delivery.earlier.get("delivered", self._first_index) < self._first_index
+        return lagged and self._described is None and time.monotonic() - self._began_s > _ANSWER_WAIT_S
 
     def finish(self, status: str, files: Sequence[Path]) -> None:
         with self._changed:
@@ -147,10 +159,13 @@ class Sender:
                 longest_s = 1.0 if isinstance(error, NotYet) else _MAX_RETRY_WAIT_S
                 retry_s = min(max(2 * retry_s, 0.5), longest_s)
                 with self._changed:
+                    self._is_behind = not isinstance(error, NotYet)
+                    self._changed.notify_all()
                     self._changed.wait_for(lambda: self._ending, retry_s)
             else:
                 retry_s = 0.0
                 with self._changed:
+                    self._is_behind = False
                     self._changed.wait_for(self._cannot_wait, hold_s)
                     self._changed.wait_for(lambda: self._queue or self._cannot_wait())
 

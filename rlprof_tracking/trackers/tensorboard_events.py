@@ -50,12 +50,14 @@ class UsersWriter:
     def write(self, points: Sequence[Point]) -> None:
         file_writer = self.writer.file_writer
         is_tensorboardx = any(cls.__module__.startswith("tensorboardX") for cls in type(file_writer).__mro__)
-        summaries = importlib.import_module(
-            f"{'tensorboardX' if is_tensorboardx else 'torch.utils.tensorboard'}.summary"
-        )
+        library = "tensorboardX" if is_tensorboardx else "torch.utils.tensorboard"
+        summaries = importlib.import_module(f"{library}.summary")
         for point in points:
             for key, value in point.values.items():
-                summary = summaries.text(key, value) if isinstance(value, str) else summaries.scalar(key, value)
+                if isinstance(value, str):
+                    summary = summaries.text(key, value)
+                else:  # tensorboardX's `scalar` would warn of a NaN in the user's tensors
+                    summary = summaries.Summary(value=[{"tag": key, "simple_value": value}])
                 file_writer.add_summary(summary, point.step, point.unix_ms / 1000)
         file_writer.flush()
 

@@ -13,11 +13,13 @@ from torch.utils.tensorboard import SummaryWriter
 from rlprof_tracking import Profiler, load_run
 from rlprof_tracking.analysis.history import History
 from rlprof_tracking.analysis.metrics import Feed, replay
+from rlprof_tracking.records.faults import Faults
 from rlprof_tracking.records.meta import RunMeta
 from rlprof_tracking.records.update import Snapshot
 from rlprof_tracking.trackers import MlflowTracker, RunInfo, Update, WandbTracker
-from rlprof_tracking.trackers.base import FullTracker
+from rlprof_tracking.trackers.base import FullTracker, as_full
 from rlprof_tracking.trackers.delivery import Delivery
+from rlprof_tracking.trackers.sender import Sender
 from tests import made_runs
 from tests.planted import Collects
 from tests.trackers.test_mlflow import run_id_of, windows
@@ -141,3 +143,41 @@ def test_training_starts_while_a_store_keeps_its_tracker_waiting(clock, monkeypa
         windows(clock, prof, 1)
         is_training.set()
     assert (answered_in_training, tracker.steps[0]) == ([True], 10)
+
+
+class Hanging(Collects):
+    def __init__(self):
+        super().__init__()
+        self.answers = threading.Event()
+
+    def open(self, run):
+        self.answers.wait()
+
+
+def test_a_tracker_that_was_waited_for_in_vain_is_not_waited_for_again():
+    tracker = Hanging()
+    sender = Sender(as_full(tracker), RunInfo("run", Path("run")), 0, list, Faults(), 0)
+    sender.show(Snapshot("running", 0, 0, 0, {}, {}, {}))
+    sender.wait_for_snapshot(0.01)
+    waiting = threading.Thread(target=sender.wait_for_snapshot, args=(3600,), daemon=True)
+    waiting.start()
+    waiting.join(30)
+    has_returned = not waiting.is_alive()
+    sender.abandon()
+    tracker.answers.set()
+    assert has_returned
+
+
+def test_the_end_of_a_resumed_run_does_not_wait_for_a_tracker_that_is_still_down(clock, monkeypatch):
+    monkeypatch.setattr("rlprof_tracking.trackers.sender._ANSWER_WAIT_S", 0)
+    monkeypatch.setattr("rlprof_tracking.live.rest.QUICK_S", 0)
+    tracker = Hanging()
+    gives_up = threading.Timer(30, tracker.answers.set)
+    gives_up.start()
+    for wait_s in (1, 3600):
+        monkeypatch.setattr("rlprof_tracking.live.publisher.END_WAIT_S", wait_s)
+        with Profiler(run_name="run", trackers=tracker, interval_s=1, verbose=0) as prof:
+            windows(clock, prof, 1)
+    gives_up.cancel()
+    assert (tracker.closes, load_run(prof.run_dir).summary()["status"]) == (0, "finished")
+    tracker.answers.set()

@@ -107,7 +107,7 @@ class TrackerSink(Sink):
                 sender.finish(run.meta.status, files)
             for sender in self.senders:
                 while not sender.wait(_LOOK_S) and time.monotonic() < deadline:
-                    if not self.patient and sender.name in self.lagging:
+                    if sender.is_still_down or (not self.patient and sender.name in self.lagging):
                         break
         finally:
             self.lagging = {sender.name for sender in self.senders if not sender.complete}
