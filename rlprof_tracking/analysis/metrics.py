@@ -208,7 +208,11 @@ class Feed:
         if totals[0].tokens:  # a batch's tokens count when it is done
             metrics["tokens_per_s"] = 0.0
         metrics.update(flat_metrics(ranks, result, self._meta))
-        whole, texts = (_return_so_far(totals), {}) if self._is_brief else run_metrics(self._meta, self._history)
+        texts: dict[str, str] = {}
+        if self._is_brief:
+            whole = _return_so_far(totals)
+        else:
+            whole, texts = run_metrics(self._meta, self._history)
         metrics.update({f"run/{name}": value for name, value in whole.items()})
         metrics.update({name: whole[name] for name in SO_FAR if name in whole})
         if slowdown_pct is not None:

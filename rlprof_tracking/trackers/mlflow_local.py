@@ -47,6 +47,7 @@ def _fill_if_empty(database: Any) -> None:
     database.isolation_level = None
     if database.execute(_HAS_TABLES).fetchall():
         return
+    database.execute("PRAGMA user_version = 0")  # changes nothing, but fails before the slow part if we cannot write
     statements = _new_database()
     database.execute("BEGIN EXCLUSIVE")
     if not database.execute(_HAS_TABLES).fetchall():

@@ -45,9 +45,11 @@ def test_a_new_database_appears_whole_and_a_job_that_is_overtaken_keeps_the_othe
     assert {run.info.run_name for run in mlflow.MlflowClient(uri).search_runs(["0"])} == {"quick", "slow"}
 
 
-@pytest.mark.parametrize("name", ["folder", "text", "file:missing?mode=ro&uri=true"])
+@pytest.mark.parametrize("name", ["folder", "text", "file:missing?mode=ro&uri=true", "file:empty?mode=ro&uri=true"])
 def test_a_database_that_cannot_be_opened_is_never_handed_to_mlflows_retries(name, clock, warnings_of, monkeypatch):
     Path("folder").mkdir()
+    Path("empty").touch()
+    monkeypatch.setattr(mlflow_local, "_new_database", lambda: pytest.fail("a database was made"))
     Path("text").write_text("no database " * 100)
     monkeypatch.setattr("rlprof_tracking.trackers.mlflow.connect", lambda uri: pytest.fail("MLflow was asked"))
     prof = train(clock, trackers=MlflowTracker(tracking_uri=f"sqlite:///{name}"))
