@@ -63,9 +63,9 @@ def _find_runs(roots: Sequence[Path], skipped: dict[Path, str]) -> list[list[_St
     for path in _run_folders(roots, skipped):
         try:
             meta = folder.read_meta(path)
-            if not (path / folder.WINDOWS).is_file():
+            if not folder.source_path(path, folder.WINDOWS).is_file():
                 raise ValueError(f"it has no {folder.WINDOWS}")
-            with (path / folder.WINDOWS).open("rb") as windows:
+            with folder.source_path(path, folder.WINDOWS).open("rb") as windows:
                 first_line = windows.readline(_MAX_LINE_BYTES)
                 size = windows.seek(0, os.SEEK_END)
             alike[meta.name, meta.started_unix_ms, first_line].append(_Stored(path, meta, size))
@@ -155,7 +155,7 @@ def _summarised(meta: RunMeta, summary: Mapping[str, Any], target: float | None)
 def _from_summary(stored: _Stored, target: float | None) -> RunUsage | None:
     """From `summary.json`, if that is sound and covers every window."""
     summary_path = stored.path / folder.SUMMARY
-    windows_path = stored.path / folder.WINDOWS
+    windows_path = folder.source_path(stored.path, folder.WINDOWS)
     try:
         summary = json.loads(summary_path.read_bytes())
         compute: dict[str, Any] = summary["compute"]

@@ -14,6 +14,7 @@ from collections.abc import Mapping, Sequence
 from typing import NoReturn
 
 from rlprof_tracking.cli.output import add_json_flag
+from rlprof_tracking.records.redaction import redact
 from rlprof_tracking.report.text import printable
 
 _COMMON = {
@@ -89,7 +90,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         return 0
     except (ValueError, OSError, ImportError) as error:
         one_line = " ".join(str(error).split())
-        print("rlprof:", printable(one_line), file=sys.stderr)
+        print("rlprof:", printable(redact(one_line)), file=sys.stderr)
         return 2
     except KeyboardInterrupt:
         if argv[:1] == ["run"]:  # it is the script's
