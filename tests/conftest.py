@@ -56,7 +56,7 @@ def _nothing_left_behind():
     yield
     if hooks := sys.modules.get("rlprof_tracking.live.hooks"):
         left = list(hooks.running.values())
-        hooks.Hooks.end_all(None)
+        sys.modules["rlprof_tracking.live.exits"].end_open_runs(None)
         assert not left, "a profiler is still running"
         patches = sys.modules["rlprof_tracking.measure.patch.patching"]._patches
         patched = [function.__qualname__ for function in patches]

@@ -36,7 +36,7 @@ class FakeClock:
 
     def window(self, profiler):
         """Lets the profiler look at the clock, which closes a window if one is due."""
-        profiler._hooks._session.flush()
+        profiler._hooks.run.flush()
 
 
 class Stopwatch:

@@ -10,7 +10,18 @@ from types import ModuleType
 from typing import Any
 
 from rlprof_tracking.adapters.trainers import ReturnsQueue, follow_returns, note_gpu, settings_of
-from rlprof_tracking.live.for_adapters import Adapter, Hooks, Host, Library, Loop, Original, PatchSet, Span, Training, register
+from rlprof_tracking.live.for_adapters import (
+    Adapter,
+    Hooks,
+    Host,
+    Library,
+    Loop,
+    Original,
+    PatchSet,
+    Span,
+    Training,
+    register,
+)
 
 _RUNNER_MODULE = "rsl_rl.runners.on_policy_runner"
 _SETTINGS = ("learning_rate", "gamma", "num_learning_epochs", "num_mini_batches", "batch_size")

@@ -27,7 +27,7 @@ _OPTIONAL = (
 def capabilities() -> list[dict[str, Any]]:
     """Each has `what`, `available` and `detail`."""
     resolution_us = time.get_clock_info("process_time").resolution * 1e6
-    timer = f"a timer costs {2 * calibrate(Clock()):.0f} ns"
+    timer = f"a timer costs {timer_cost_ns(Clock()):.0f} ns"
     rows = [
         ("phases and env layers", True, f"Python {platform.python_version()}; {timer}"),
         ("CPU utilisation", True, f"{host.usable_cores():g} usable cores; CPU clock resolution {resolution_us:g} us"),

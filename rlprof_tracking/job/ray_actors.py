@@ -19,8 +19,8 @@ SECONDS_AN_ACTOR = 0.025
 _LAST_WAIT_S = 3.0
 _SILENT_S = 120.0
 
-#: Runs in an actor, as `serve(actor, role, options, is_last)`. It starts measuring if need be, and returns whether it has done
-#: so just now, and the report.
+#: Runs in an actor, as `serve(actor, role, options, is_last)`. It starts measuring if need be, and returns
+#: whether it has done so just now, and the report.
 Serve = Callable[[Any, str, Any, bool], tuple[bool, Report | None]]
 
 
@@ -61,7 +61,10 @@ class RayActors:
 
         with self._lock:
             self._started_s = self._started_s or time.monotonic()
-            news = {member: self._serve(worker, member.role, self._options, is_last)[1] for member, worker in self._local.items()}
+            news = {
+                member: self._serve(worker, member.role, self._options, is_last)[1]
+                for member, worker in self._local.items()
+            }
             if ray.is_initialized():  # otherwise each of its calls would start a cluster
                 deadline = time.monotonic() + (_LAST_WAIT_S if is_last else 0)
                 handles = self._handles()
@@ -80,7 +83,9 @@ class RayActors:
                 self._note(f"a process of the role {member.role} has not answered for {_SILENT_S:.0f} s; it may hang")
             is_due = is_last or (not actor.requests and now_s >= actor.due_s)
             if is_due and actor.has_package:
-                actor.requests.append(actor.handle.__ray_call__.remote(self._serve, member.role, self._options, is_last))
+                actor.requests.append(
+                    actor.handle.__ray_call__.remote(self._serve, member.role, self._options, is_last)
+                )
                 # The first round is spread out, and the later ones keep that spread.
                 turn = 1 if actor.asked_s else (index + 1) / len(self._actors)
                 actor.asked_s = now_s

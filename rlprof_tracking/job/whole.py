@@ -31,7 +31,9 @@ class Job(Probe):
     name = "the job's other processes"
     ours = False
 
-    def __init__(self, hardware: Callable[[], Hardware], world_size: int, briefing: Briefing, returns: Returns, faults: Faults) -> None:
+    def __init__(
+        self, hardware: Callable[[], Hardware], world_size: int, briefing: Briefing, returns: Returns, faults: Faults
+    ) -> None:
         self._briefing = briefing
         self.transports: list[Transport] = []
         self._hardware = hardware

@@ -247,7 +247,9 @@ class Hooks:
 
     # Envs and counts
 
-    def watch_env(self, env: Any, only_step: bool = False, is_read: bool = True, is_called: bool = False) -> WatchedEnv | None:
+    def watch_env(
+        self, env: Any, only_step: bool = False, is_read: bool = True, is_called: bool = False
+    ) -> WatchedEnv | None:
         """Time its steps, resets and layers. `None` if it cannot be watched.
 
         Args:

@@ -157,7 +157,7 @@ class Launch(Host):
         self._script.hooks.run.end("finished", drop=True)
 
     def hooks_for(self, subject: object, is_fresh: bool) -> Hooks | None:
-        """Each model is a run, however often it trains. Under `--run-name`, one that is not fresh continues that run."""
+        """Each model is a run, however often it trains. Under `--run-name`, one that is not fresh continues it."""
         self.hand_over()
         if get_ident() in running:
             return None

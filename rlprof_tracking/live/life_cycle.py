@@ -11,7 +11,7 @@ from __future__ import annotations
 
 import contextlib
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -62,7 +62,7 @@ class LiveRun:
 
     @contextlib.contextmanager
     def _changing_state(self) -> Iterator[bool]:
-        """Gives whether the caller may. The monitor never waits here, since whoever is here may wait for the monitor."""
+        """Gives whether the caller may. The monitor never waits here, since whoever is here may wait for it."""
         is_monitor = self._monitor is not None and self._monitor.is_current
         if not self._lock.acquire(blocking=not is_monitor):
             yield False
@@ -149,7 +149,7 @@ class LiveRun:
             publisher.connect(trackers)
         publisher.check_budget(0, 0, self._unix_ms())
 
-    def _choose_trackers(self, session: Session, choices: tuple[Any, ...] | None = None) -> list[Tracker]:
+    def _choose_trackers(self, session: Session, choices: tuple[Any, ...] | None = None) -> Sequence[Tracker]:
         with self.faults.guard("join the trackers", ours=False):
             return choose(choices or self.options.trackers, session.loop.all_writers())
         return []

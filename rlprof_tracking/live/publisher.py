@@ -72,6 +72,7 @@ class Publisher:
         options = self.options
         meta.status = "running"
         meta.budget = options.budget
+        meta.price_per_hour = options.price_per_hour
         meta.tags = {**meta.tags, **options.tags}
         if options.target_return is not None:
             meta.target_return = options.target_return

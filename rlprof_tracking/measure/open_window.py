@@ -19,7 +19,7 @@ Table = defaultdict[str, float]
 
 
 def _table() -> Any:
-    return field(default_factory=lambda: defaultdict(float))
+    return defaultdict(float)
 
 
 @dataclass
@@ -38,22 +38,22 @@ class OpenWindow:
     tokens: int = 0
     token_slots: int = 0
 
-    phase_ns: Table = _table()
-    phase_calls: Table = _table()
-    phase_cpu_ns: Table = _table()
-    estimated_ns: Table = _table()
-    thread_ns: Table = _table()
-    part_ns: Table = _table()
-    layer_ns: Table = _table()
-    step_hist: Table = _table()
-    worker_ns: Table = _table()
-    worker_steps: Table = _table()
-    gpu_seen_ns: Table = _table()
-    gpu_busy_ns: Table = _table()
-    gpu_energy_mj: Table = _table()
-    gpu_fit: Table = _table()
-    gpu_trace: Table = _table()
-    peaks: Table = _table()
+    phase_ns: Table = field(default_factory=_table)
+    phase_calls: Table = field(default_factory=_table)
+    phase_cpu_ns: Table = field(default_factory=_table)
+    estimated_ns: Table = field(default_factory=_table)
+    thread_ns: Table = field(default_factory=_table)
+    part_ns: Table = field(default_factory=_table)
+    layer_ns: Table = field(default_factory=_table)
+    step_hist: Table = field(default_factory=_table)
+    worker_ns: Table = field(default_factory=_table)
+    worker_steps: Table = field(default_factory=_table)
+    gpu_seen_ns: Table = field(default_factory=_table)
+    gpu_busy_ns: Table = field(default_factory=_table)
+    gpu_energy_mj: Table = field(default_factory=_table)
+    gpu_fit: Table = field(default_factory=_table)
+    gpu_trace: Table = field(default_factory=_table)
+    peaks: Table = field(default_factory=_table)
 
     returns: list[ReturnPoint] = field(default_factory=list)
     last_returns: list[float | None] = field(default_factory=list)

@@ -92,13 +92,15 @@ class Returns(Probe):
 
     def _add(self, values: Sequence[float] | Floats, time_ns: int, steps: float) -> None:
         if isinstance(values, np.ndarray):
-            numbers = values[np.abs(values) < _LARGEST]
-            total = float(numbers.sum(dtype=float))
+            array = values[np.abs(values) < _LARGEST]
+            known = len(array)
+            total = float(array.sum(dtype=float))
         else:
             numbers = [value for value in values if abs(value) < _LARGEST]
+            known = len(numbers)
             total = sum(numbers)
         if len(values):
-            self._batches.append(Episodes(time_ns, steps, len(values), len(numbers), total))
+            self._batches.append(Episodes(time_ns, steps, len(values), known, total))
 
     def _take(self) -> list[Episodes]:
         return [self._batches.popleft() for _ in range(len(self._batches))]

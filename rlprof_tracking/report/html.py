@@ -35,7 +35,6 @@ def render_report(summary: Mapping[str, Any], meta: RunMeta, history: History, t
     env_colour = colours.get("env_step", NEUTRAL_COLOUR)
     findings = summary["findings"]
     notes = summary["notes"]
-    series = history.series()
     last_ms = history.totals()[0].unix_ms
     return render(
         "report.html",

@@ -7,7 +7,7 @@ from typing import Any
 
 from rlprof_tracking.analysis.figures import wasted_pct
 from rlprof_tracking.analysis.phases import percent
-from rlprof_tracking.analysis.verdict import bottleneck, device_kind
+from rlprof_tracking.analysis.verdict import device_kind
 from rlprof_tracking.records.keys import UNRESOLVED
 from rlprof_tracking.report.page import REST_COLOUR, UNKNOWN, Cell, Column, PageTable, Segment, clip, left_out
 from rlprof_tracking.report.text import ABSENT, ROLE_HEADINGS, duration, number, pct, role_cells
@@ -64,7 +64,7 @@ def phase_table(summary: Mapping[str, Any], colours: Mapping[str, str]) -> PageT
         width = percent(phase["time_fraction_pct"], widest)
         rows.append(
             [
-                _name_cell(name, "bottleneck", name == bottleneck(summary), colour),
+                _name_cell(name, "bottleneck", name == summary["bottleneck_phase"], colour),
                 Cell(bar=_split(width, util, colour)),
                 pct(phase["time_fraction_pct"]),
                 no_figure if util is None else _known(util, phase.get("util_error_pct")),

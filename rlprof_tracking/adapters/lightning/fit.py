@@ -15,7 +15,7 @@ PACKAGES = ("lightning.pytorch", "pytorch_lightning")
 _ADVICE = {
     "eval_heavy": "Validate less often or on less data (val_check_interval, limit_val_batches), or evaluate saved "
     "checkpoints in another process.",
-    "checkpoint_heavy": "Save less often (every_n_train_steps), leave the replay buffer out, and write to a local disk.",
+    "checkpoint_heavy": "Save less often (every_n_train_steps), leave out the replay buffer, or write to a local disk.",
     "logging_heavy": "Log less often (log_every_n_steps), and keep videos and histograms out of routine logs.",
 }
 # By the last word of the action's name. In automatic optimisation, `training_step` runs inside the optimizer's step.

@@ -19,7 +19,7 @@ _ADVICE = {
     "few_runners": "Double the runners: env_runners(num_env_runners=$count).",
     "few_runners_and_cores": "Add cores, as these have none to spare, and then runners: num_env_runners=$count.",
     "idle_runners": "Rent fewer runners: env_runners(num_env_runners=$count).",
-    "slow_runner": "Give runner $name the same work and hardware as the others, or sample asynchronously, as APPO does.",
+    "slow_runner": "Give runner $name the work and hardware of the others, or sample asynchronously, as APPO does.",
     "slow_learner": "Halve the learner's time: fewer num_epochs, a larger minibatch_size, more learners$or_gpu.",
     "slow_weight_sync": "Sync less often, with larger batches or a longer broadcast_interval, or send only the acting "
     "network.",

@@ -64,7 +64,9 @@ def start(hooks: Hooks, model: Any, callbacks: list[Any]) -> None:
         else:
             _time_rollouts(hooks, model, is_jax)
             _time_updates(hooks, model, is_jax)
-        hooks.time(model, {"dump_logs?" if hasattr(model, "dump_logs") else "_dump_logs?": _LOGGING}, ends_on_error=True)
+        hooks.time(
+            model, {"dump_logs?" if hasattr(model, "dump_logs") else "_dump_logs?": _LOGGING}, ends_on_error=True
+        )
         hooks.time(model, {"logger.dump": _LOGGING, "save": _CHECKPOINT, "save_replay_buffer?": _CHECKPOINT})
         hooks.time(model.get_vec_normalize_env(), {"save": _CHECKPOINT})
         for callback in callbacks:
@@ -152,7 +154,9 @@ def _time_callback(hooks: Hooks, callback: Any) -> None:
     """Only the hooks that it defines. A rollout sees the errors of those within it."""
     span = Span("callbacks", type(callback).__name__)
     for hook in _CALLBACK_HOOKS:
-        defined = [name for name in (hook, f"_{hook}") if getattr(type(callback), name) is not getattr(BaseCallback, name)]
+        defined = [
+            name for name in (hook, f"_{hook}") if getattr(type(callback), name) is not getattr(BaseCallback, name)
+        ]
         hooks.time(callback, {f"{name}?": span for name in defined[:1]}, ends_on_error="training" in hook)
 
 

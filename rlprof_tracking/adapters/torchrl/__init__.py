@@ -9,7 +9,19 @@ from typing import Any
 
 from rlprof_tracking.adapters.torchrl.returns import Trajectories
 from rlprof_tracking.adapters.trainers import note_gpu
-from rlprof_tracking.live.for_adapters import Adapter, Hooks, Host, Library, Loop, Original, Span, calling_frames, register, subclasses, variables_of
+from rlprof_tracking.live.for_adapters import (
+    Adapter,
+    Hooks,
+    Host,
+    Library,
+    Loop,
+    Original,
+    Span,
+    calling_frames,
+    register,
+    subclasses,
+    variables_of,
+)
 
 _LOOP = ("other",)
 _UPDATE = Span("update", within=_LOOP, counted=False)

@@ -11,9 +11,7 @@ from rlprof_tracking.measure.stacks import outwards, variables_of
 
 _FUNCTION = re.compile(r"_?(run_|do_)?(eval|evaluate|evaluation|validate|validation|test|testing)(_\w+)?")
 _VARIABLES = [
-    f"{use}_{noun}"
-    for use in ("eval", "evaluation", "test", "val", "valid", "validation")
-    for noun in ("env", "envs")
+    f"{use}_{noun}" for use in ("eval", "evaluation", "test", "val", "valid", "validation") for noun in ("env", "envs")
 ]
 
 
@@ -29,10 +27,8 @@ class EvaluationGuess:
 
     def is_under_way(self) -> bool:
         """Whether the caller is within a function that is named like an evaluation."""
-        for frame in outwards(sys._getframe()):
-            if self.is_named_so(id(frame.f_code), frame.f_code.co_name):
-                return True
-        return False
+        codes = (frame.f_code for frame in outwards(sys._getframe()))
+        return any(self.is_named_so(id(code), code.co_name) for code in codes)
 
     def is_named_so(self, code_id: int, function: str) -> bool:
         return _names_evaluation(function) and code_id not in self._around_loop

@@ -163,7 +163,9 @@ class WatchedEnv:
             if steps:
                 self.add_steps(steps)
             is_counted = self._use is Use.TRAINING or self._use is Use.UNSURE
-            result = self._call(stopwatch, self._use, kind if is_counted else calls.IGNORED, timed, original, args, kwargs)
+            result = self._call(
+                stopwatch, self._use, kind if is_counted else calls.IGNORED, timed, original, args, kwargs
+            )
             if self.timed.ended or self.timed.cut:
                 self._take_returns()
             return result
@@ -196,7 +198,14 @@ class WatchedEnv:
         return reset
 
     def _call(
-        self, stopwatch: Stopwatch, use: Use | None, kind: float, timed: Around, original: Original, args: Any, kwargs: Any
+        self,
+        stopwatch: Stopwatch,
+        use: Use | None,
+        kind: float,
+        timed: Around,
+        original: Original,
+        args: Any,
+        kwargs: Any,
     ) -> Any:
         """Make a timed call of the outermost layer, and log it."""
         records = self._records

@@ -8,8 +8,8 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from rlprof_tracking.measure.gpu.devices import devices_in_use, with_ordinal
-from rlprof_tracking.measure.probe import Probe
 from rlprof_tracking.measure.open_window import OpenWindow
+from rlprof_tracking.measure.probe import Probe
 from rlprof_tracking.measure.timing.cpu_use import Floats
 from rlprof_tracking.measure.timing.laps import Lap
 from rlprof_tracking.records.faults import Faults

@@ -43,7 +43,7 @@ def _values(mapping: dict[Any, Any]) -> list[Any]:
 
 
 def is_plain_object(value: object) -> bool:
-    """Whether it is an instance of a class written in Python, and no container, class or module. Runs no code of its."""
+    """Whether it is an instance of a Python class, and no container, class or module. Runs none of its code."""
     kind = type(value)
     return bool(kind.__flags__ & _HEAP_TYPE) and not issubclass(kind, (type, ModuleType, list, tuple, set, dict, str))
 

@@ -16,8 +16,8 @@ from collections.abc import Callable, Iterable
 from types import FrameType
 from typing import Any
 
-from rlprof_tracking.measure.patch.main_thread import is_main_thread, native_action, on_main_thread
 from rlprof_tracking.measure.patch.hiding import never_compile, own_work
+from rlprof_tracking.measure.patch.main_thread import is_main_thread, native_action, on_main_thread
 from rlprof_tracking.measure.patch.patching import PatchSet, unpatched
 from rlprof_tracking.measure.patch.stubs import Original
 from rlprof_tracking.measure.stacks import outwards

@@ -137,7 +137,9 @@ def _describe(code: CodeType, offset: int, variables: dict[str, Any]) -> Frame:
     is_installed = path.startswith(_INSTALLED) or not {"site-packages", "dist-packages"}.isdisjoint(parts)
     # Code that a library generates, such as a dataclass's, has no file. A notebook's and `python -c`'s is `__main__`.
     is_generated = path.startswith("<") and package not in ("__main__", "__mp_main__")
-    is_own = package not in training_packages() and not is_generated and (not is_installed or package == _main_package())
+    is_own = (
+        package not in training_packages() and not is_generated and (not is_installed or package == _main_package())
+    )
     qualified = getattr(code, "co_qualname", code.co_name).rpartition("<locals>.")[2]
     is_compiler = not is_own and bool(_COMPILERS.fullmatch(f"{module}.{code.co_name}"))
     line = line_at(code, offset)

@@ -188,7 +188,7 @@ class Hotspots(Probe):
 
 
 class _Compilations:
-    """Counts how often each line is compiled. A sample elsewhere, or a step of the env, tells two compilations apart."""
+    """Counts how often each line is compiled. A sample elsewhere, or an env step, tells two compilations apart."""
 
     def __init__(self) -> None:
         self.steps_before = 0  #: the env's, before the lap that is being read

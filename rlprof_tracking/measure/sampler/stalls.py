@@ -30,12 +30,12 @@ class LongWait(NamedTuple):
 
 
 class _Usual(NamedTuple):
-    count: float
+    waits: float
     log_sum: float  #: of the lengths
 
     @property
     def length_ns(self) -> float:
-        return float(2 ** (self.log_sum / self.count))
+        return float(2 ** (self.log_sum / self.waits))
 
 
 class _Unfinished(NamedTuple):
@@ -87,7 +87,7 @@ class StallFinder:
         known = [usual for other, usual in self._usual.items() if other[: len(kind)] == kind]
         is_far_longer = length_ns >= _TIMES_USUAL * max((usual.length_ns for usual in known), default=0.0)
         if len(kind) == 3:
-            return is_far_longer and known[0].count > _LEAST_KNOWN and phase not in _IRREGULAR
+            return is_far_longer and known[0].waits > _LEAST_KNOWN and phase not in _IRREGULAR
         if not self._usual:  # no timer has ever fired, so the whole run is one interval
             return False
         return is_far_longer and length_ns >= (_LEAST_UNFINISHED_NS if known else _LEAST_UNKNOWN_NS)

@@ -1,6 +1,6 @@
 """The order in which a thread's phases came, and now and then the CPU clock beside it.
 
-Totals say how long each phase took. Stalls, the timeline, and the use of a CPU or a GPU by phase also need to know when.
+Totals say how long each phase took. Stalls, the timeline and a device's use by phase also need to know when.
 """
 
 from __future__ import annotations
@@ -87,7 +87,7 @@ class PhaseLog:
     def take(self, open_phase: str, now_s: float) -> Intervals:
         """Remove and return the log so far, with the phase that is open up to `now_s`."""
         readings = [*_take_all(self._cpu_readings), (now_s, self._cpu_ns())]
-        entries = [*_take_all(self._entries), open_phase, now_s]
+        entries: list[Any] = [*_take_all(self._entries), open_phase, now_s]
         phases = np.fromiter(map(self._indexes.__getitem__, entries[::2]), np.int64)
         # The timed thread may have read a time just before the last lap or just after this one.
         edges_ns = _to_ns(np.clip([self._taken_s, *entries[1::2]], self._taken_s, now_s))

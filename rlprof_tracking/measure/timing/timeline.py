@@ -8,8 +8,8 @@ import numpy as np
 
 from rlprof_tracking.measure.open_window import OpenWindow
 from rlprof_tracking.measure.probe import Probe
-from rlprof_tracking.measure.timing.laps import Lap
 from rlprof_tracking.measure.timing.cpu_use import Floats, Ints
+from rlprof_tracking.measure.timing.laps import Lap
 from rlprof_tracking.measure.timing.phase_log import Intervals
 from rlprof_tracking.records.timeline import MAX_STRETCH_INTERVALS, MAX_STRETCHES, Interval, Timeline
 
