@@ -139,7 +139,7 @@ class LiveRun:
             self._connect(session, trackers, is_new=True)
         exits.end_runs_at_exit()
 
-    def _connect(self, session: Session, trackers: list[Tracker], is_new: bool = False) -> None:
+    def _connect(self, session: Session, trackers: Sequence[Tracker], is_new: bool = False) -> None:
         publisher = self.publisher
         publisher.describe(session.describe, is_first=True)
         session.timeline.continue_run(publisher.run.timeline, publisher.elapsed_ns())

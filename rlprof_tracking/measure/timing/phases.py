@@ -67,7 +67,7 @@ class _OpenPhase(weakref.ref["Phase"]):
                 return
 
 
-class Phase(AbstractContextManager[None]):
+class Phase:
     """A context manager and decorator that books time to a span. It may be used again, also within itself."""
 
     __slots__ = ("__weakref__", "_span", "_timers")
