@@ -11,22 +11,24 @@ import os
 import pickle
 import tempfile
 import time
+from dataclasses import replace
 
 import offline  # noqa: F401
 
 # isort: split
 import gymnasium as gym
 
-from rlprof_tracking.adapters.rllib_link import SECONDS_AN_ACTOR
-from rlprof_tracking.live.hooks import Hooks, Loop, Member, Report, Span
+from rlprof_tracking.job.member import Briefing, Member, News, Report
+from rlprof_tracking.job.ray_actors import SECONDS_AN_ACTOR
+from rlprof_tracking.live.for_adapters import Hooks, Loop, Span
+from rlprof_tracking.measure.returns import Episodes
 
 INTERVAL_S, MEASURED_S = 10, 40
 
 
 def one_report() -> Report:
     hooks, env = Hooks({"trackers": []}), gym.make("CartPole-v1")
-    with hooks.start(Loop(is_member=True), provisional=True):
-        hooks.expect(warmup_needs_update=False)
+    with hooks.start(Loop(is_member=True, warmup_needs_update=False), provisional=True):
         hooks.watch_env(env)
     env.reset(seed=0)
     for _ in range(2):  # the first has the warm-up
@@ -38,24 +40,36 @@ def one_report() -> Report:
                 env.reset()
         report = hooks.report()
     hooks.end()
-    return report._replace(episodes=[(index / 2, 20.0) for index in range(20)])
+    episodes = tuple(Episodes(-index * 500_000_000, 0, 1, 1, 20.0) for index in range(20))
+    return replace(report, episodes=episodes)
+
+
+class Runners:
+    """They report as often as RLlib's are asked, and 16 of them share a machine."""
+
+    def __init__(self, report: Report, count: int) -> None:
+        machines = [replace(report.hardware, machine=f"node-{index // 16}", pid=index) for index in range(count)]
+        self._sent = [pickle.dumps(replace(report, hardware=hardware)) for hardware in machines]
+        self._members = [Member("env_runner", str(index)) for index in range(count)]
+        self._reports_per_s = count / max(INTERVAL_S / 2, count * SECONDS_AN_ACTOR)
+        self._served = 0
+
+    def open(self, briefing: Briefing) -> None:
+        self._began_s = time.monotonic()
+
+    def fetch(self, is_last: bool) -> News:
+        news: dict[Member, Report | None] = dict.fromkeys(self._members)
+        while self._served < (time.monotonic() - self._began_s) * self._reports_per_s:
+            index = self._served % len(self._members)
+            news[self._members[index]] = pickle.loads(self._sent[index])
+            self._served += 1
+        return news
 
 
 def drive(report: Report, runners: int) -> str:
-    """Runners report as often as RLlib's are asked, and 16 of them share a machine."""
-    holdings = [report.holding._replace(machine=f"node-{index // 16}", pid=index) for index in range(runners)]
-    sent = [pickle.dumps(report._replace(holding=holding)) for holding in holdings]
-    members: dict[Member, Report | None] = {("env_runner", str(index)): None for index in range(runners)}
-    began_s, served, round_s = time.monotonic(), 0, max(INTERVAL_S / 2, runners * SECONDS_AN_ACTOR)
-
-    def fetch(is_last: bool) -> dict[Member, Report | None]:
-        nonlocal served
-        due = range(served, served := int((time.monotonic() - began_s) / round_s * runners))
-        return {**members, **{("env_runner", str(n % runners)): pickle.loads(sent[n % runners]) for n in due}}
-
     hooks = Hooks({"trackers": [], "verbose": 0, "interval_s": INTERVAL_S})
-    with hooks.start(Loop(crew=fetch, counts_episodes=True)):
-        hooks.expect(warmup_needs_update=False)
+    with hooks.start(Loop(members=Runners(report, runners), warmup_needs_update=False)):
+        pass
 
     def wait(seconds: int) -> None:
         for _ in range(seconds):
@@ -68,7 +82,7 @@ def drive(report: Report, runners: int) -> str:
     wait(MEASURED_S)
     cost_pct = 100 * (time.process_time() - cpu_s) / MEASURED_S
     hooks.end()
-    line = (hooks.run_dir / "windows.jsonl").read_text().splitlines()[-2]
+    line = (hooks.run.run_dir / "windows.jsonl").read_text().splitlines()[-2]
     assert json.loads(line)["roles"]["env_runner"]["peaks"]["processes"] == runners
     return f"| {runners:,} | {cost_pct:.2f} % | {len(line) / 1000:.0f} kB |"
 

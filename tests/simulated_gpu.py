@@ -80,6 +80,6 @@ class Driver:
         while self.poll_due < end:
             self.clock.now = max(self.poll_due, self.clock.now)
             for running in hooks.running.values():
-                running._session._monitor._look(None)
+                running.run._monitor.tick()
             self.poll_due = self.clock.now + int(self.random.uniform(0.1, 0.2) * 1e9)
         self.clock.now = end

@@ -99,7 +99,7 @@ def test_the_webhook_gets_slacks_json_and_its_url_stays_secret(clock, status, wa
     assert body["text"].startswith("&lt;!channel&gt;: alert: idle_fraction_pct &gt; 60")
     assert len(warnings_of("alert_webhook (OSError: HTTPError 500)")) == (status == 500)
     stored = b"".join(path.read_bytes() for path in prof.run_dir.rglob("*") if path.is_file())
-    assert "hunter2" not in str([stored, warnings_of(), capsys.readouterr().out, prof._hooks.options])
+    assert "hunter2" not in str([stored, warnings_of(), capsys.readouterr().out, prof._hooks.run.options])
 
 
 def test_a_webhook_that_never_answers_times_out(clock, warnings_of, monkeypatch):

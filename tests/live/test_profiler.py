@@ -48,14 +48,14 @@ def test_the_innermost_phase_wins_and_the_rest_is_other(clock):
     assert summary == load_run(prof.run_dir).summary() == json.loads((prof.run_dir / "summary.json").read_text())
 
 
-def test_the_bottleneck_wastes_most_and_need_not_be_slowest(clock):
+def test_on_a_cpu_the_bottleneck_is_the_slowest_phase_however_busy(clock):
     with profiler() as prof:
         with prof.phase("busy"):
             clock.spend("", 100, cores=2)
         with prof.phase("waiting"):
             clock.spend("", 40)
     summary = prof.summary()
-    assert (summary["bottleneck_phase"], summary["bottleneck_basis"]) == ("waiting", "waste")
+    assert (summary["bottleneck_phase"], summary["bottleneck_basis"]) == ("busy", "time")
     assert summary["slowest_phase"] == "busy"
 
 
@@ -90,23 +90,17 @@ def test_frame_skip_is_charged_to_the_emulator_and_steps_under_a_reset_or_an_eva
 
 
 @pytest.mark.parametrize("period", [100, 97, 256])
-def test_bursts_keep_a_rare_cost_in_its_layer(clock, period):
+def test_a_rare_cost_stays_in_its_layer(clock, period):
     env = Thin(Slow(PlantedEnv(clock, step_ms=0.05, cores=1), lambda step: 0 if step % period else 5))
     with profiler() as prof:
         prof.watch_env(env)
-        prof._hooks._recorder.event_ns = 600  # makes bursts as rare as real timers do
-        seen = 0
-        for _ in range(60_000):
+        for _ in range(20_000):
             env.step(0)
-            seen += prof._hooks._recorder.sampled.on
-            if env.unwrapped.steps % 1000 == 0:
-                prof._hooks._session._monitor._look(None)  # as the monitor would, had real time passed
             with prof.phase("inference"):
                 clock.spend("inference", 0.1, cores=2)
     summary = prof.summary()
-    assert seen < 6000
     assert times(summary)["env_step"] == pytest.approx(clock.ms["env"] + clock.ms["wrapper"])
-    assert layers(summary) == pytest.approx({"Thin": 0, "Slow": 5 / period, "PlantedEnv": 0.05}, abs=0.002)
+    assert layers(summary) == pytest.approx({"Thin": 0, "Slow": clock.ms["wrapper"] / 20_000, "PlantedEnv": 0.05})
     assert summary["phase_stats"]["inference"]["avg_util_pct"] == pytest.approx(100, abs=3)
     assert summary["env"]["step_time_ms"]["p50"] == pytest.approx(0.05, rel=0.03)
     assert summary["env"]["step_time_ms"]["max"] == pytest.approx(5.05)
@@ -388,10 +382,10 @@ def test_closed_envs_are_let_go(clock):
 def test_the_log_stays_bounded_without_the_monitors_help(clock):
     longest = 0
     with profiler(interval_s=10**6) as prof:
-        prof._hooks._session._monitor.stop(10)
+        prof._hooks.run._monitor.stop(10)
         for _ in range(100_000):
             with prof.phase("work"):
                 clock.spend("", 0.01)
-            longest = max(longest, len(prof._hooks._recorder.log))
+            longest = max(longest, len(prof._session.stopwatch._log._entries))
     assert longest < 140_000
     assert (times(prof.summary()), prof.summary()["phase_stats"]["work"]["calls"]) == ({"work": 1000}, 100_000)

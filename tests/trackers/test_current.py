@@ -170,7 +170,7 @@ def test_a_tracker_that_was_waited_for_in_vain_is_not_waited_for_again():
 
 def test_the_end_of_a_resumed_run_does_not_wait_for_a_tracker_that_is_still_down(clock, monkeypatch):
     monkeypatch.setattr("rlprof_tracking.trackers.sender._ANSWER_WAIT_S", 0)
-    monkeypatch.setattr("rlprof_tracking.live.rest.QUICK_S", 0)
+    monkeypatch.setattr("rlprof_tracking.live.pauses.QUICK_S", 0)
     tracker = Hanging()
     gives_up = threading.Timer(30, tracker.answers.set)
     gives_up.start()

@@ -114,7 +114,7 @@ def test_every_window_arrives_once_through_an_outage_at_the_start_and_a_kill_mid
             windows(clock, prof, 5)
             server.start()
             wait_until(
-                lambda: prof._hooks._publisher.trackers.senders[0].location["delivered"] == 5, "the first windows"
+                lambda: prof._hooks.run.publisher.trackers.senders[0].location["delivered"] == 5, "the first windows"
             )
             server.kill()
             windows(clock, prof, 7)

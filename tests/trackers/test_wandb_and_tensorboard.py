@@ -54,9 +54,9 @@ def window(clock, prof):
         clock.spend("", 1000)
     prof.step(10)
     clock.window(prof)
-    count = prof._hooks._publisher.run.history.update_count
+    count = prof._hooks.run.publisher.run.history.update_count
     wait_until(
-        lambda: all(sender.location["delivered"] == count for sender in prof._hooks._publisher.trackers.senders),
+        lambda: all(sender.location["delivered"] == count for sender in prof._hooks.run.publisher.trackers.senders),
         "delivery",
     )
 

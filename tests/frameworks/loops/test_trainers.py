@@ -6,10 +6,10 @@ from pathlib import Path
 import pytest
 import torch
 import wandb
+from rlprof_tracking.adapters.launch import Launch
 from torch.overrides import TorchFunctionMode
 
 from rlprof_tracking import Alert, Budget, Profiler, load_run
-from rlprof_tracking.adapters.launch import Launch
 from rlprof_tracking.live.hooks import Hooks
 from tests.frameworks.loops import with_rsl_rl, with_skrl, with_tianshou, with_torchrl
 from tests.frameworks.loops.batched import NUM_ENVS

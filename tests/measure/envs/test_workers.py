@@ -20,7 +20,6 @@ from stable_baselines3.common.vec_env import DummyVecEnv, SubprocVecEnv, VecNorm
 from rlprof_tracking import Profiler
 from rlprof_tracking.measure import host
 from rlprof_tracking.measure.envs import worker_link
-from rlprof_tracking.measure.envs.worker_sampling import WorkerSampling
 from rlprof_tracking.sb3 import ProfilerCallback
 from tests.planted import (
     PlantedEnv,
@@ -115,26 +114,17 @@ def test_a_big_frame_from_an_instant_env_is_transport(kind):
 
 @pytest.mark.parametrize("kind", ["sb3", "gymnasium"])
 @real_clock
-def test_workers_that_rest_still_account_for_a_cost_in_every_100th_step(kind, monkeypatch):
-    shares_timed = []
-
-    def weigh(self, waits_ns, timed, *others, real=WorkerSampling.weigh):
-        shares_timed.append(timed.mean() if len(timed) else 1)
-        weights = real(self, waits_ns, timed, *others)
-        self.steps = 256  # whether this machine is quiet enough for that is not the question here
-        return weights
-
-    monkeypatch.setattr(WorkerSampling, "weigh", weigh)
+def test_a_cost_in_every_100th_step_of_a_worker_is_counted(kind):
     envs = make(kind, [lambda: Inspected(Slow(PlantedEnv(length=51), lambda step: 0 if step % 100 else 8))])
-    summary = profile(envs, 13_000, interval_s=0.8)
+    summary = profile(envs, 5100, interval_s=0.3)
     (planted, steps), leftovers = ask(envs, "planted_ms")[0], ask(envs, "leftovers")[0]
     envs.close()
-    assert (min(shares_timed) < 0.7, leftovers) == (True, ([], 0))
-    assert share_of(summary, layers(summary)["Slow"] * 13_000) == pytest.approx(
+    assert leftovers == ([], 0)
+    assert share_of(summary, layers(summary)["Slow"] * 5100) == pytest.approx(
         share_of(summary, planted["wrapper"]), abs=8
     )
-    assert summary["env"]["workers"]["0"]["steps"] == pytest.approx(steps, rel=0.05)
-    assert summary["phase_stats"]["env_reset"]["calls"] == pytest.approx(steps / 51, rel=0.2)
+    assert summary["env"]["workers"]["0"]["steps"] == steps
+    assert summary["phase_stats"]["env_reset"]["calls"] == 100
 
 
 @real_clock

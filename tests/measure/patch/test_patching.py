@@ -1,21 +1,16 @@
 import copy
-import functools
 import gc
 import inspect
 import pickle
 import sqlite3
 import sys
-from concurrent.futures import ThreadPoolExecutor
+import weakref
 
 import cloudpickle
 import pytest
 
 from rlprof_tracking import Profiler
-from rlprof_tracking.measure.clock import Clock
-from rlprof_tracking.measure.patch.patching import PatchSet
-from rlprof_tracking.measure.timing.places import Span
-from rlprof_tracking.measure.timing.recorder import OWN, Recorder
-from rlprof_tracking.measure.timing.timers import time_method, timer
+from rlprof_tracking.measure.patch.patching import PatchSet, lifted
 from tests.planted import PlantedEnv, Thin
 
 
@@ -30,7 +25,7 @@ class Child(Base):
 
 
 def tagged(tag):
-    return lambda original, args, kwargs: (tag, original(*args, **kwargs))
+    return lambda original, /, *args, **kwargs: (tag, original(*args, **kwargs))
 
 
 def test_only_the_named_object_is_patched_and_nothing_stays():
@@ -45,9 +40,8 @@ def test_only_the_named_object_is_patched_and_nothing_stays():
     )
     assert inspect.signature(Child.step) == signature
     assert vars(target) == {}
-    patches.switch(False)
-    assert Child.step.__code__ is code
-    patches.switch(True)
+    with lifted():
+        assert Child.step.__code__ is code
     patches.undo()
     assert (Child.step.__code__, vars(Child.step), target.step(1)) == (code, {}, 4)
 
@@ -135,44 +129,26 @@ class Signatures:
     ],
 )
 def test_arguments_arrive_as_they_would_without_a_patch(name, args, kwargs):
-    timed, tagged_one, plain, recorder = Signatures(), Signatures(), Signatures(), Recorder(Clock(), reads_cpu=False)
+    patched, plain, patches = Signatures(), Signatures(), PatchSet()
     expected = getattr(plain, name)(*args, **kwargs)
-    time_method(recorder, timed, name, Span("work"))
-    recorder.always.method(tagged_one, name, tagged("seen"))
-    recorder.start()
+    patches.method(patched, name, tagged("seen"))
     try:
-        assert [getattr(item, name)(*args, **kwargs) for item in (timed, timed, timed, plain)] == [expected] * 4
-        assert getattr(tagged_one, name)(*args, **kwargs) == ("seen", expected)
+        assert getattr(plain, name)(*args, **kwargs) == expected
+        assert getattr(patched, name)(*args, **kwargs) == ("seen", expected)
     finally:
-        recorder.stop()
+        patches.undo()
 
 
-@pytest.mark.parametrize("in_stub", [True, False])
-def test_a_timer_logs_the_same_from_the_stub_as_from_its_own_frame(in_stub):
-    class Env:
-        def step(self, fails):
-            depths.append(len(inspect.stack(0)))
-            if fails:
-                raise KeyError("theirs")
-
-    env, recorder, depths, errors = Env(), Recorder(Clock(), reads_cpu=False), [], []
-    around = timer(recorder, Span("env_step"), errors.append)
-    recorder.always.method(env, "step", around if in_stub else functools.partial(around))
-    recorder.start()
-    try:
-        env.step(False)
-        env.step(False)
-        with ThreadPoolExecutor(1) as pool:
-            pool.submit(env.step, False).result()
-        recorder.envs_unsafe = False
-        with pytest.raises(KeyError) as raised:
-            env.step(True)
-    finally:
-        recorder.stop()
-    phases = [recorder.events[int(OWN - code)].place.phase for code in recorder.take()[::2] if code < OWN]
-    assert phases == ["other", *["env_step", "other"] * 3]
-    assert (errors, recorder.envs_unsafe, recorder.node) == ([raised.value], True, recorder.root)
-    assert depths[0] - depths[1] == in_stub
+def test_a_patch_ends_with_its_object_and_never_reaches_one_with_the_same_id():
+    patches = PatchSet()
+    for _ in range(100):
+        target = Base()
+        assert target.step(1) == 3
+        patches.method(target, "step", tagged("seen"))
+        gone = weakref.ref(target)
+        del target
+        assert gone() is None
+    patches.undo()
 
 
 @pytest.mark.skipif(sys.version_info < (3, 14), reason="annotations are evaluated lazily from Python 3.14 on")

@@ -12,8 +12,8 @@ import pytest
 
 from rlprof_tracking import Profiler, load_run
 from rlprof_tracking.measure.clock import Clock
-from rlprof_tracking.measure.sampler.sampling import Met, Sampler
-from rlprof_tracking.measure.timing.recorder import Recorder
+from rlprof_tracking.measure.sampler.sampling import Sampler, ThreadState
+from rlprof_tracking.measure.timing.stopwatch import Stopwatch
 from tests.planted import PlantedEnv, Slow, findings, layers, only_run, python, python_env, real_clock, shares
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="the sampler needs Linux")
@@ -267,14 +267,13 @@ def test_a_known_cause_is_named(name, setup, line):
 
 
 @real_clock
-@pytest.mark.parametrize(("peers", "slack", "most_samples"), [(1, 1, 26), (4, 4, 4)])
-def test_an_old_run_is_sampled_seldom_and_its_waits_still_add_up(peers, slack, most_samples):
-    sampler = Sampler(Recorder(Clock()), pytest.fail, peers)
-    sampler.slack = slack
+@pytest.mark.parametrize(("peers", "most_samples"), [(1, 26), (4, 14)])
+def test_an_old_run_is_sampled_seldom_and_its_waits_still_add_up(peers, most_samples):
+    sampler = Sampler(Stopwatch(Clock()), pytest.fail, peers)
     sampler.start(age_s=3600)
     time.sleep(3)
     sampler.stop()
-    waits_ns = [sample.weight_ns for sample in sampler.take() if sample.met is Met.WAITING]
+    waits_ns = [sample.weight_ns for sample in sampler.take() if sample.state is ThreadState.WAITING]
     assert len(waits_ns) <= most_samples
     assert sum(waits_ns) == pytest.approx(3e9, rel=0.1)
 

@@ -12,7 +12,7 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 from torch.utils.tensorboard import SummaryWriter
 
 from rlprof_tracking import Budget, Profiler, load_run
-from rlprof_tracking.live import rest
+from rlprof_tracking.live import pauses
 from rlprof_tracking.live.sinks.folder import FolderSink
 from rlprof_tracking.sb3 import ProfilerCallback
 from tests.planted import Collects, python, small_ppo
@@ -21,8 +21,8 @@ from tests.servers import wait_until
 
 @pytest.fixture(autouse=True)
 def _however_slow_the_machine(monkeypatch):
-    monkeypatch.setattr(rest, "QUICK_S", 200.0)
-    monkeypatch.setattr(rest, "MIN_WAIT_S", 200.0)
+    monkeypatch.setattr(pauses, "QUICK_S", 200.0)
+    monkeypatch.setattr(pauses, "MIN_WAIT_S", 200.0)
 
 
 def calls(clock, count, make):
@@ -53,10 +53,10 @@ def test_only_the_first_two_ends_and_the_last_are_paid_for(clock, new_profilers,
 
 
 def test_the_run_is_completed_when_no_call_follows(clock, monkeypatch):
-    monkeypatch.setattr(rest, "MIN_WAIT_S", 0.1)
+    monkeypatch.setattr(pauses, "MIN_WAIT_S", 0.1)
     prof = Profiler(run_name="run", trackers=(tracker := Collects()), verbose=0)
     calls(clock, 4, lambda: prof)
-    wait_until(lambda: not rest._rests, "the end")
+    wait_until(lambda: not pauses.paused, "the end")
     assert (stored_steps(), tracker.steps[-1]) == (40, 40)
 
 
@@ -105,7 +105,7 @@ def test_mlflow_has_everything_before_its_run_ends_and_the_next_run_gets_only_it
             calls(clock, 5, lambda: prof)
             with mlflow.start_run(nested=True):
                 pass
-            assert rest._rests, "only the end of the joined run completes ours"
+            assert pauses.paused, "only the end of the joined run completes ours"
         ids.append(run.info.run_id)
         assert mlflow_client.get_run(ids[-1]).data.metrics["rlprof/run/env_steps"] == total
     assert min(row.step for row in mlflow_client.get_metric_history(ids[1], "rlprof/steps_per_s")) > 50
@@ -119,7 +119,7 @@ def test_wandb_has_everything_before_its_run_ends(clock, ends, warnings_of):
         ends(run)
     finally:
         wandb.teardown()
-    assert (rest._rests, warnings_of()) == ({}, [])
+    assert (pauses.paused, warnings_of()) == ({}, [])
     meta = load_run(prof.run_dir)
     assert meta.meta.trackers["wandb"]["delivered"] == len(list(meta.updates())) == 3
 
@@ -150,15 +150,15 @@ def test_our_steps_are_sb3s_in_each_of_its_tensorboard_runs(resets):
 SCRIPT = """
 import multiprocessing, os, signal, time
 from rlprof_tracking import Profiler
-from rlprof_tracking.live import rest
-rest.QUICK_S = rest.MIN_WAIT_S = 200
+from rlprof_tracking.live import pauses
+pauses.QUICK_S = pauses.MIN_WAIT_S = 200
 
 def train():
     prof = Profiler(run_name="run", verbose=0)
     for _ in range(5):
         with prof:
             prof.step(10)
-    assert rest._rests
+    assert pauses.paused
 """
 
 

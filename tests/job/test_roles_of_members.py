@@ -2,8 +2,8 @@ import json
 
 import pytest
 
-from rlprof_tracking.live.crew import Holding, Report
-from rlprof_tracking.live.hooks import Hooks, Loop, Span
+from rlprof_tracking.job.member import Hardware, Member, Report
+from rlprof_tracking.live.for_adapters import Hooks, Loop, Span
 from rlprof_tracking.records.window import Window
 
 SECOND = 10**9
@@ -14,17 +14,29 @@ def report(machine, pid, busy=None):
     gpus = {} if busy is None else {f"GPU-{machine}": {"device": "cuda:0", "name": "H100"}}
     seen = {"gpu_seen_ns": {"cuda:0": 10 * SECOND}, "gpu_busy_ns": {"cuda:0": int(busy * 10 * SECOND)}} if gpus else {}
     phases = {"phase_ns": {"env_step": 5 * SECOND, "wait": 5 * SECOND}, "phase_cpu_ns": {"env_step": 5 * SECOND}}
-    return Report(Window(wall_ns=10 * SECOND, env_steps=100, **phases, **seen), Holding(machine, pid, 8, gpus), {}, [])
+    window = Window(wall_ns=10 * SECOND, env_steps=100, **phases, **seen)
+    return Report((window,), Hardware(machine, pid, 8, gpus), {}, [])
+
+
+class ReportsAtTheEnd:
+    def __init__(self, reports):
+        self.reports = {Member(*member): report for member, report in reports.items()}
+
+    def open(self, briefing):
+        pass
+
+    def fetch(self, is_last):
+        return self.reports if is_last else {}
 
 
 def drive(clock, members, name="job"):
     hooks = Hooks({"trackers": [], "verbose": 0, "run_name": name, "interval_s": 60})
-    with hooks.start(Loop("toy", crew=lambda is_last: members if is_last else {})):
+    with hooks.start(Loop("toy", members=ReportsAtTheEnd(members))):
         pass
     with hooks.phase(Span("wait", "env_runner", updates=1)):
         clock.spend("wait", 10_000)
     hooks.end()
-    return hooks
+    return hooks.run
 
 
 def test_cores_and_gpus_that_actors_share_count_once(clock):
@@ -40,8 +52,8 @@ def test_cores_and_gpus_that_actors_share_count_once(clock):
 
 def test_what_is_stored_does_not_grow_with_the_actors(clock):
     def stored(count):
-        hooks = drive(clock, {("env_runner", str(pid)): report("a", pid) for pid in range(count)}, str(count))
-        assert hooks.summary()["roles"]["env_runner"]["processes"] == count
-        return json.dumps([json.loads(line) for line in (hooks.run_dir / "windows.jsonl").read_text().splitlines()])
+        run = drive(clock, {("env_runner", str(pid)): report("a", pid) for pid in range(count)}, str(count))
+        assert run.summary()["roles"]["env_runner"]["processes"] == count
+        return json.dumps([json.loads(line) for line in (run.run_dir / "windows.jsonl").read_text().splitlines()])
 
     assert stored(1000).count(":") == stored(10).count(":")
