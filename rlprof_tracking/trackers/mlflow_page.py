@@ -13,6 +13,7 @@ from rlprof_tracking.trackers.markdown import paragraphs
 HEADING = "**rlprof**"
 #: The page lists each metric's last value, which for most of ours is only the last window's.
 _KEY_NOTE = f"Metrics under {RUN_PREFIX} are the whole run so far. The others under {PREFIX} are one window each."
+_IF_KILLED = "If the run has been killed since, this completes it:"
 _FIGURES = {
     "idle_fraction_pct": "{:.0f} % idle",
     "steps_per_s": "{:,.0f} steps/s",
@@ -45,7 +46,7 @@ def _status_note(status: str, unix_ms: int, command: str) -> str:
     """A run that is killed can say nothing more, so one that is running says how old that news is."""
     if status != "running":
         return f"{status} at {_utc(unix_ms)}"
-    return f"running as of {_utc(unix_ms)}. If it has been killed since, this completes it: {command}"
+    return f"running as of {_utc(unix_ms)}. {_IF_KILLED} {command}"
 
 
 def status_tags(status: str, unix_ms: int, command: str) -> dict[str, str]:
@@ -60,7 +61,10 @@ def run_tags(snapshot: Snapshot) -> dict[str, str]:
 def description(snapshot: Snapshot, command: str) -> str:
     """As Markdown."""
     verdict, findings, hotspot = (snapshot.texts.get(RUN_PREFIX + key) for key in ("verdict", "findings", "hotspot"))
-    status = _status_note(snapshot.status, snapshot.unix_ms, command)
-    lines = [status, verdict, findings, hotspot and f"Hotspot: {hotspot}", _figures(snapshot), _KEY_NOTE]
+    lines = [verdict, findings, hotspot and f"Hotspot: {hotspot}", _figures(snapshot), _KEY_NOTE]
+    status = snapshot.status
+    if status == "running":
+        status = f"running as of {_utc(snapshot.unix_ms)}"
+        lines.append(f"{_IF_KILLED} {command}")
     body = paragraphs("\n".join(line for line in lines if line))
-    return f"{HEADING}: {body}"
+    return f"{HEADING} ({status}): {body}"
