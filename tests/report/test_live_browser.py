@@ -76,7 +76,8 @@ def test_a_run_is_watched_while_it_goes_is_killed_and_is_resumed(open_page, mlfl
         address = f"{mlflow_server.uri}/#/experiments/0/runs/{mlflow_id(run_dir)}"
         in_mlflow.goto("about:blank")
         in_mlflow.goto(address)
-        expect(in_mlflow.get_by_text(f"rlprof ({status} as of ")).to_contain_text("env_step")
+        heading = "rlprof (running as of " if status == "running" else f"rlprof ({status}):"
+        expect(in_mlflow.get_by_text(heading)).to_contain_text("env_step")
         expect(in_mlflow.locator("p", has_text="slow_wrapper (Slow")).to_be_visible()
         expect(in_mlflow.get_by_role("link", name="rlprof/").first).to_contain_text("rlprof/run/")
         in_mlflow.screenshot(path=f"mlflow-{status}.png")
