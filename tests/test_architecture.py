@@ -5,6 +5,7 @@ import doctest
 import importlib.metadata
 import re
 from collections import Counter
+from graphlib import TopologicalSorter
 
 import pytest
 
@@ -13,12 +14,13 @@ from rlprof_tracking.analysis import arrays
 from tests.planted import ROOT, python
 
 PACKAGE = ROOT / "rlprof_tracking"
-CORE = {"records", "analysis", "measure", "trackers", "report"}
+CORE = {"records", "analysis", "measure", "job", "trackers", "report"}
 FEATURES = ("saved_logs", "placement", "sweep", "accounting", "doctor")
 MAY_IMPORT = {
     "records": set(),
     "analysis": {"records"},
     "measure": {"records"},
+    "job": {"records", "measure"},
     "trackers": {"records"},
     "report": {"records", "analysis"},
     "live": CORE,
@@ -48,14 +50,29 @@ def test_a_layer_imports_only_those_below_it(layer):
     assert {(file, other) for file, other in used if other not in {layer, *MAY_IMPORT[layer]}} == set()
 
 
-def test_an_adapter_sees_the_profiler_through_hooks_alone():
-    public = ("sb3", "lightning", "transformers", "rllib")
-    callbacks = [f"rlprof_tracking.{name}.ProfilerCallback" for name in public]
-    allowed = ("rlprof_tracking.live.hooks.", "rlprof_tracking.adapters", *callbacks)
-    for path in [*(PACKAGE / "adapters").glob("*.py"), *(PACKAGE / f"{name}.py" for name in public)]:
+def test_an_adapter_sees_the_profiler_through_one_module():
+    allowed = ("rlprof_tracking.live.for_adapters.", "rlprof_tracking.adapters.", "rlprof_tracking.trainer_logs.")
+    for path in (PACKAGE / "adapters").rglob("*.py"):
         ours = [name for name in imports(path) if name.startswith("rlprof_tracking")]
         assert [name for name in ours if not name.startswith(allowed)] == [], path
-        assert not re.findall(r"(?:hooks|launch)\._\w+", path.read_text()), path
+        assert not re.findall(r"(?:hooks|launch|host)\._\w+", path.read_text()), path
+
+
+def test_no_imports_run_in_a_circle():
+    paths = {".".join(path.relative_to(ROOT).with_suffix("").parts): path for path in PACKAGE.rglob("*.py")}
+    paths = {name.removesuffix(".__init__"): path for name, path in paths.items()}
+
+    def module_of(name):
+        return name if name in paths else name.rpartition(".")[0]
+
+    graph = {name: {module_of(other) for other in imports(path)} & paths.keys() for name, path in paths.items()}
+    assert len(list(TopologicalSorter(graph).static_order())) == len(paths)
+
+
+def test_the_instruments_name_no_rl_framework_in_their_code():
+    frameworks = re.compile(r"stable_baselines3|sb3|rllib|tianshou|torchrl|skrl|rsl_rl|envpool|gymnax|lightning")
+    for path in (PACKAGE / "measure").rglob("*.py"):
+        assert not frameworks.findall(path.read_text()), path
 
 
 def test_only_the_entry_point_imports_the_command_line():

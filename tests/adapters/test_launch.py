@@ -194,8 +194,8 @@ def test_models_that_train_in_turns_are_one_run_each():
 ENDLESS = """
 import contextlib, gymnasium as gym
 from rlprof_tracking import Profiler
-from rlprof_tracking.live import hooks
-hooks._GRACE_S = 0.3
+from rlprof_tracking.live import stopping
+stopping.GRACE_S = 0.3
 env = gym.make("Pendulum-v1")
 with {context} as prof:
     prof and prof.watch_env(env)

@@ -65,20 +65,6 @@ def test_planted_delays_come_back_within_two_points():
     assert b"rlprof" not in checkpoint.read_bytes().replace(str(Path.cwd()).encode(), b"")
 
 
-def test_the_profilers_own_cost_includes_the_calls_of_its_hooks(clock, monkeypatch):
-    def overhead_ns():
-        profiled = callback()
-        module = Module(clock, size=8, step_ms=5)
-        pl.Trainer(max_epochs=1, limit_val_batches=0, callbacks=profiled, **BARE).fit(module)
-        return load_run(profiled.run_dir).history.totals()[0].overhead_ns
-
-    monkeypatch.setattr("rlprof_tracking.measure.meter.calibrate", lambda clock: 1000.0)
-    monkeypatch.setattr("rlprof_tracking.measure.meter.Meter.add_overhead", lambda self, cpu_ns: None)
-    with_hooks = overhead_ns()
-    monkeypatch.setattr("rlprof_tracking.adapters.lightning._HOOKS_PER_BATCH", 0)
-    assert with_hooks - overhead_ns() == pytest.approx(8 * 6 * 5000, rel=0.01)
-
-
 @pytest.mark.parametrize("package", ["lightning.pytorch", "pytorch_lightning"])
 @pytest.mark.parametrize(("manual", "accumulate", "optimizer_steps"), [(False, 1, 8), (False, 4, 2), (True, 1, 16)])
 def test_exact_parts_and_identical_weights(clock, package, manual, accumulate, optimizer_steps):

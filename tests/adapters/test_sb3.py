@@ -389,4 +389,4 @@ def test_a_model_is_let_go_when_its_run_has_ended():
     hooks = profiled._hooks
     del profiled
     gc.collect()
-    assert (alive(), hooks.summary()["env_steps"]) == (None, 8)
+    assert (alive(), hooks.run.summary()["env_steps"]) == (None, 8)

@@ -145,7 +145,7 @@ with Profiler(run_name="run") as prof:
     if (child := os.fork()) == 0:
         with prof.phase("child"):
             env.step(0)
-        sys.exit(0 if PlantedEnv.step.__code__ is code and len(prof._hooks._recorder.log) < 10 else 5)
+        sys.exit(0 if PlantedEnv.step.__code__ is code and not prof._hooks.timers.stopwatches else 5)
     assert os.waitpid(child, 0)[1] == 0
     assert prof.summary()["status"] == "running"
     env.step(0)
@@ -171,8 +171,8 @@ def test_a_step_of_the_wall_clock_changes_no_figure(clock):
 @pytest.mark.parametrize(
     "broken",
     [
-        "measure.timing.ledger.Ledger.add",
-        "measure.envs.layers.watch",
+        "measure.open_window.OpenWindow.add_lap",
+        "measure.envs.layers.walk_stacks",
         "live.publisher.Publisher.add",
         "live.run.Run.derived_files",
     ],

@@ -57,7 +57,7 @@ def test_inside_a_profiler(script, settings):
     ],
 )
 def test_a_stop_ends_the_script_as_by_exit(script, settings, options, monkeypatch, warnings_of):
-    monkeypatch.setattr("rlprof_tracking.live.hooks._GRACE_S", 0)
+    monkeypatch.setattr("rlprof_tracking.live.stopping.GRACE_S", 0)
     with pytest.raises(SystemExit):
         profiled(lambda: script.train(Stopwatch(), iterations=10**6, **settings), **options)
     assert (only_run().summary()["status"], len(warnings_of("as by sys.exit()"))) == ("stopped", 1)

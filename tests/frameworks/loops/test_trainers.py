@@ -6,11 +6,11 @@ from pathlib import Path
 import pytest
 import torch
 import wandb
-from rlprof_tracking.adapters.launch import Launch
+from rlprof_tracking.live.launch import Launch
 from torch.overrides import TorchFunctionMode
 
 from rlprof_tracking import Alert, Budget, Profiler, load_run
-from rlprof_tracking.live.hooks import Hooks
+from rlprof_tracking.live.exits import end_open_runs
 from tests.frameworks.loops import with_rsl_rl, with_skrl, with_tianshou, with_torchrl
 from tests.frameworks.loops.batched import NUM_ENVS
 from tests.frameworks.scripts import (
@@ -33,7 +33,7 @@ each_batched = pytest.mark.parametrize("script", BATCHED.values(), ids=list(BATC
 @pytest.fixture
 def launch():
     """As `rlprof run`, in this process."""
-    launch = Launch([])
+    launch = Launch({})
     launch.install(any_script=False)
     yield launch
     launch.end(None)
@@ -95,7 +95,7 @@ def test_an_error_reaches_the_script_and_fails_the_run(script):
             if name == "update" and ms:
                 raise ZeroDivisionError
 
-    launch = Launch([])
+    launch = Launch({})
     launch.install(any_script=False)
     with pytest.raises(ZeroDivisionError) as raised:
         script.train(Failing(), update_ms=1)
@@ -236,7 +236,7 @@ def test_skrl_on_jax():
 
 
 def test_skrls_step_trainer_is_ended_as_by_exit(monkeypatch):
-    monkeypatch.setattr("rlprof_tracking.live.hooks._GRACE_S", 0)
+    monkeypatch.setattr("rlprof_tracking.live.stopping.GRACE_S", 0)
     trainer = with_skrl.make_trainer(Stopwatch(), 10**6, kind="Step")
     with pytest.raises(SystemExit):
         profiled(lambda: [trainer.train() for _ in range(10**6)], budget=Budget(wall_hours=SMALL_BUDGET))
@@ -260,12 +260,12 @@ def test_each_trainer_of_a_loop_over_seeds_is_a_run(launch):
         trainer, _ = with_tianshou.make_trainer(Stopwatch())
         trainer.reset()
         trainer.execute_epoch()
-    Hooks.end_all(None)
+    end_open_runs("finished")
     assert [load_run(path).summary()["env_steps"] for path in Path("rlprof_runs").iterdir()] == [192, 192]
 
 
 def test_a_loop_over_tianshous_epochs_is_ended_as_by_exit(monkeypatch):
-    monkeypatch.setattr("rlprof_tracking.live.hooks._GRACE_S", 0)
+    monkeypatch.setattr("rlprof_tracking.live.stopping.GRACE_S", 0)
     trainer, _ = with_tianshou.make_trainer(Stopwatch())
     trainer.reset()
     with pytest.raises(SystemExit):
