@@ -18,7 +18,7 @@ LOOK_EVERY_S = 0.25
 _LEAST_NS = 750_000_000
 
 
-class _Reading(NamedTuple):
+class _Clocks(NamedTuple):
     now_ns: int
     process_cpu_ns: int
     ready_ns: int  #: of this thread, without a core
@@ -33,10 +33,10 @@ class SuspensionWatch:
         self._clock = ThreadClock() if ThreadClock.exists() else None
         self._before = self._read()
 
-    def _read(self) -> _Reading:
+    def _read(self) -> _Clocks:
         now_ns = time.perf_counter_ns()
         ready_ns = self._clock.read().ready if self._clock else 0
-        return _Reading(now_ns, time.process_time_ns(), ready_ns, _wake_ups(), _slept_ns())
+        return _Clocks(now_ns, time.process_time_ns(), ready_ns, _wake_ups(), _slept_ns())
 
     def look(self) -> tuple[Suspension | None, int]:
         """Since the last look: when the process was stopped, if it was, and how long the machine has slept."""

@@ -20,26 +20,9 @@ from pathlib import Path
 from typing import Any
 
 from rlprof_tracking.placement.costs import Costs
+from rlprof_tracking.placement.operation import Operation, checked_amount
 
 __all__ = ["Operation", "measure_costs", "placed", "run_placed"]
-
-
-@dataclass(eq=False)
-class Operation:
-    """A call of a plain torch module, for `measure_costs`. With a `loss` it is an update, and without one inference."""
-
-    module: Any  #: a `torch.nn.Module` in FP32; inference is measured in evaluation mode
-    inputs: Any  #: a sample batch, on the device that it comes from; a tuple holds several arguments
-    calls: float = 1  #: in one cycle, during which the operations take their turns once, in the order given
-    loss: Callable[[Any], Any] | None = None  #: from the module's outputs to a scalar tensor
-    optimizer: Any = None  #: its step is part of the update
-
-    def __post_init__(self) -> None:
-        self.calls = _amount("calls", self.calls)
-        if self.loss is not None and not callable(self.loss):
-            raise TypeError("loss must be a function from the module's outputs to a scalar tensor")
-        if self.optimizer is not None and self.loss is None:
-            raise ValueError("an Operation with an optimizer needs a loss")
 
 
 def measure_costs(
@@ -64,8 +47,8 @@ def measure_costs(
     Returns:
         The content of the cost file.
     """
-    max_error = _amount("max_error", max_error)
-    seconds = _amount("seconds_per_option", seconds_per_option)
+    max_error = checked_amount("max_error", max_error)
+    seconds = checked_amount("seconds_per_option", seconds_per_option)
     is_modules = _is_operations(subject)
     if not is_modules and not hasattr(subject, "policy"):
         raise TypeError("measure_costs takes a Stable-Baselines3 model, or a dict from names to Operation")
@@ -124,9 +107,3 @@ def _is_operations(subject: object) -> bool:
     if not isinstance(subject, Mapping) or not subject:
         return False
     return all(name and isinstance(name, str) and isinstance(value, Operation) for name, value in subject.items())
-
-
-def _amount(name: str, value: object) -> float:
-    if not isinstance(value, numbers.Real) or not 0 <= float(value) < math.inf:
-        raise ValueError(f"{name} must be a number of at least 0, not {value!r}")
-    return float(value)

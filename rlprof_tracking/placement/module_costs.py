@@ -11,11 +11,11 @@ from typing import Any
 
 import torch
 
-from rlprof_tracking.placement import Operation
 from rlprof_tracking.placement.apply import map_tensors, move_module, move_optimizer, run_module, tensors_in
 from rlprof_tracking.placement.costs import Edge, Op
 from rlprof_tracking.placement.isolation import buffers_kept, deep_copy, drop_patches
 from rlprof_tracking.placement.op_costs import Bench, Readout, Specimen
+from rlprof_tracking.placement.operation import Operation
 
 
 def measure_modules(operations: Mapping[str, Operation], bench: Bench) -> tuple[list[Op], list[Edge]]:

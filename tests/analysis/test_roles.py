@@ -3,6 +3,7 @@
 import pytest
 
 from rlprof_tracking import load_run
+from rlprof_tracking.adapters.rllib.iterations import ADVICE
 from rlprof_tracking.records.window import Window
 from tests.made_runs import make_run
 from tests.planted import findings, shares
@@ -27,7 +28,7 @@ def role(processes=1, steps=0, parts=(), members=(), **seconds):
 def job(tmp_path):
     def summary(driver, n_envs=1, **roles):
         fields = {**vars(driver), "env_steps": 1000, "updates": 10, "roles": {"driver": driver, **roles}}
-        meta = {"framework": "rllib", "settings": {"num_env_runners": 4}, "env": {"n_envs": n_envs}}
+        meta = {"framework": "rllib", "advice": ADVICE, "settings": {"num_env_runners": 4}, "env": {"n_envs": n_envs}}
         return load_run(make_run(tmp_path / "job", [Window(**fields)] * 3, **meta)).summary()
 
     return summary

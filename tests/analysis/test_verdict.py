@@ -30,7 +30,7 @@ def test_it_leads_with_the_time_even_where_another_phase_leaves_more_idle():
         phase_cpu_ns=ns({"env_step": 9200}),
     )
     result = summary(busy, cores=1.0)
-    assert result["bottleneck_phase"] == "other"
+    assert (result["bottleneck_phase"], result["bottleneck_basis"]) == ("env_step", "time")
     assert result["verdict"] == "Bottleneck: env_step, 92 % of the time; 0.9 of 1 core is in use."
 
 

@@ -73,7 +73,7 @@ DYING = """
 import os, sys, time
 import torch.distributed as dist
 from rlprof_tracking import Alert, Profiler
-from rlprof_tracking.live import ranks
+from rlprof_tracking.job import ranks
 
 ranks.END_TIMEOUT_S = ranks._AGREEMENT_TIMEOUT_S = 1
 with Profiler(interval_s=0.2, alerts=[Alert("time_fraction_pct/alone > 50", stop=True)]) as prof:

@@ -172,7 +172,7 @@ def test_a_step_of_the_wall_clock_changes_no_figure(clock):
     "broken",
     [
         "measure.open_window.OpenWindow.add_lap",
-        "measure.envs.layers.walk_stacks",
+        "measure.envs.timed_env.TimedEnv.time_layers",
         "live.publisher.Publisher.add",
         "live.run.Run.derived_files",
     ],

@@ -9,7 +9,7 @@ from tests.planted import python
 
 
 @pytest.mark.parametrize(
-    "broken", ["memory.Memory.close_window", "envs.watched.Envs.close_window", "gpu.gpus.Gpus.poll"]
+    "broken", ["memory.Memory.close_window", "envs.all_envs.Envs.close_window", "gpu.gpus.Gpus.poll"]
 )
 def test_a_probe_that_raises_is_dropped_and_every_window_survives(clock, broken, monkeypatch, warnings_of):
     monkeypatch.delenv("RLPROF_STRICT")

@@ -22,10 +22,15 @@ def stored_summary(run):
     return json.loads((run / "summary.json").read_text())
 
 
+#: Judgements, which a later release may make better. All else is a figure.
+JUDGEMENTS = {"findings", "verdict", "bottleneck_phase", "bottleneck_basis"}
+
+
 def contains(figures, stored):
     """Later releases may add keys."""
     if isinstance(stored, dict):
-        return all(key in figures and contains(figures[key], value) for key, value in stored.items())
+        same = [contains(figures[key], stored[key]) for key in stored.keys() - JUDGEMENTS if key in figures]
+        return stored.keys() <= figures.keys() and all(same)
     if isinstance(stored, list):
         return len(figures) == len(stored) and all(map(contains, figures, stored))
     return figures == (pytest.approx(stored) if isinstance(stored, float) else stored)
@@ -34,8 +39,8 @@ def contains(figures, stored):
 @each_kept
 def test_a_folder_of_any_release_opens_whole(run):
     stored, loaded = stored_summary(run), load_run(run)
-    del stored["findings"]  # advice may improve
     assert contains(loaded.summary(), stored)
+    assert loaded.summary()["verdict"].partition(" Next")[0].startswith(stored.get("verdict", "").partition(" Next")[0])
     assert loaded.timeline.stretches
 
 

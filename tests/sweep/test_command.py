@@ -126,6 +126,7 @@ def test_a_time_out_ends_the_whole_tree_and_the_sweep_goes_on(sweep, monkeypatch
         """The time is up as soon as the script hangs, however slowly it starts."""
 
         now = 0
+        sleep = staticmethod(time.sleep)
 
         def monotonic(self):
             self.now = self.now or 1000 * Path("pids").exists()

@@ -14,7 +14,7 @@ from rlprof_tracking.live.for_adapters import Hooks, Launch, Loop, Member, Origi
 
 ALGORITHM_MODULE = "ray.rllib.algorithms.algorithm"
 
-_ADVICE = {
+ADVICE = {
     "few_envs_per_runner": "Step more envs in each runner: env_runners(num_envs_per_env_runner=$count).",
     "few_runners": "Double the runners: env_runners(num_env_runners=$count).",
     "few_runners_and_cores": "Add cores, as these have none to spare, and then runners: num_env_runners=$count.",
@@ -126,7 +126,7 @@ def _start(hooks: Hooks, algorithm: Any) -> None:
     has_learner_thread = learners.is_local and hasattr(learners._learner, "_learner_thread")
     local = {Member("learner", "0"): learners._learner} if has_learner_thread else {}
     actors = RayActors(functools.partial(_handles, algorithm), local, serve)
-    loop = Loop("rllib", settings=settings_of(algorithm, config, _SETTINGS), advice=_ADVICE, members=actors)
+    loop = Loop("rllib", settings=settings_of(algorithm, config, _SETTINGS), advice=ADVICE, members=actors)
     with hooks.start(loop):
         _count_steps(hooks, algorithm)
         hooks.time(algorithm, _DRIVER)

@@ -56,7 +56,7 @@ def _backward_grows(thirds: Sequence[Window]) -> bool:
 
 def _after_buffer_is_full(run: Steady) -> list[Window]:
     """The stretches in which no replay buffer of unknown size in bytes can still be filling."""
-    if "buffer_bytes" in run.ranks[0].peaks:
+    if run.ranks[0].peaks.get("buffer_bytes"):
         return list(run.series)
     named = [value for name, value in run.meta.settings.items() if _CAPACITY.fullmatch(name)]
     capacities = [value for value in (*named, run.ranks[0].peaks.get("buffer_capacity")) if type(value) in (int, float)]

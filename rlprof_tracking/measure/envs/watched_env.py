@@ -160,12 +160,12 @@ class WatchedEnv:
                 records.before_step()
             if self._use is not Use.TRAINING or place.in_evaluation:
                 self._begin_use(stopwatch)
-            if steps:
-                self.add_steps(steps)
             is_counted = self._use is Use.TRAINING or self._use is Use.UNSURE
             result = self._call(
                 stopwatch, self._use, kind if is_counted else calls.IGNORED, timed, original, args, kwargs
             )
+            if steps:
+                self.add_steps(steps)
             if self.timed.ended or self.timed.cut:
                 self._take_returns()
             return result

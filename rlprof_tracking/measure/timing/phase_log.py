@@ -14,8 +14,9 @@ import numpy as np
 from rlprof_tracking.measure.clock import Clock
 from rlprof_tracking.measure.timing.cpu_use import CpuUse, Floats, Ints
 
-#: The CPU clock is a system call, so in each round of this length it is read only at the first few changes of phase.
-#: A loop with fewer changes than that gets exact figures, and so does any interval that is longer than a round.
+#: The CPU clock is a system call, so it is read at a change of phase only if the last reading is this old.
+_CPU_GAP_S = 0.002
+#: To learn what short phases use, it is also read at the first few changes in each round of this length.
 _CPU_ROUND_S = 0.05
 _READINGS_IN_ROUND = 8
 #: This many changes take a few MB.
@@ -55,7 +56,7 @@ class PhaseLog:
         self._round_began_s = 0.0
         self._cpu_due_s = 0.0
         self._readings_left = _READINGS_IN_ROUND
-        self._cpu_use = CpuUse(long_ns=_CPU_ROUND_S * 1e9)
+        self._cpu_use = CpuUse(long_ns=_CPU_GAP_S * 1e9)
         self._indexes = _Indexes()
         self._taken_s = 0.0
         self._taken_cpu_ns = 0
@@ -82,7 +83,7 @@ class PhaseLog:
                 self._on_full()
         self._readings_left -= 1
         if self._readings_left <= 0:
-            self._cpu_due_s = self._round_began_s + _CPU_ROUND_S
+            self._cpu_due_s = now_s + _CPU_GAP_S
 
     def take(self, open_phase: str, now_s: float) -> Intervals:
         """Remove and return the log so far, with the phase that is open up to `now_s`."""

@@ -113,6 +113,7 @@ class Stopwatch:
         if elapsed_s > _LONG_S:
             self._long_intervals.append(LongInterval(left.place, now_s - elapsed_s, now_s))
 
+    @own_work
     def _add_section(self, span: Span) -> Section:
         """Sections are shared by place, so that there are few however deep the spans nest."""
         key = (self.section.place, *(getattr(span, field.name) for field in dataclasses.fields(span)))

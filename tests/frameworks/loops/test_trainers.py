@@ -6,11 +6,11 @@ from pathlib import Path
 import pytest
 import torch
 import wandb
-from rlprof_tracking.live.launch import Launch
 from torch.overrides import TorchFunctionMode
 
 from rlprof_tracking import Alert, Budget, Profiler, load_run
 from rlprof_tracking.live.exits import end_open_runs
+from rlprof_tracking.live.launch import Launch
 from tests.frameworks.loops import with_rsl_rl, with_skrl, with_tianshou, with_torchrl
 from tests.frameworks.loops.batched import NUM_ENVS
 from tests.frameworks.scripts import (

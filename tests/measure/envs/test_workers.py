@@ -124,7 +124,7 @@ def test_a_cost_in_every_100th_step_of_a_worker_is_counted(kind):
         share_of(summary, planted["wrapper"]), abs=8
     )
     assert summary["env"]["workers"]["0"]["steps"] == steps
-    assert summary["phase_stats"]["env_reset"]["calls"] == 100
+    assert summary["phase_stats"]["env_reset"]["calls"] == {"sb3": 5100 // 51, "gymnasium": 5100 // 52}[kind]
 
 
 @real_clock
@@ -300,7 +300,7 @@ class Pooled(gym.Wrapper):
 @pytest.mark.parametrize(("threads", "found"), [(1, []), (3, [3])])
 def test_a_pool_of_threads_in_each_worker_is_found_and_our_own_thread_is_not(threads, found, monkeypatch):
     if threads == 1:  # so that any thread counts, however little it does
-        monkeypatch.setattr("rlprof_tracking.measure.envs.worker_cpu._BUSY_S", 0)
+        monkeypatch.setattr("rlprof_tracking.measure.thread_times._BUSY_S", 0)
         monkeypatch.setattr("rlprof_tracking.measure.envs.worker_cpu._BUSY_SHARE", 0)
     monkeypatch.setattr(host, "usable_cores", lambda *ranks: 2.0)
     envs = make("sb3", [functools.partial(Pooled, threads)] * 2)

@@ -50,7 +50,7 @@ def test_a_script_without_an_env_gets_its_lines_on_a_cpu_and_waiting():
     summary, truth = profile(NO_ENV)
     spots = {spot["line"]: spot for spot in summary["hotspots"]}
     sorts, sleeps = (spots[line_of(NO_ENV, name)] for name in ("# sorts", "# sleeps"))
-    assert (sorts["file"], sorts["function"], sorts["source"]) == ("train.py", "<module>", "sorted(numbers)  # sorts")
+    assert (sorts["file"], sorts["function"], sorts["source"]) == ("train.py", "<module>", "sorted(numbers)")
     assert sorts["time_fraction_pct"] == pytest.approx(truth["sorts"], abs=5)
     assert sleeps["time_fraction_pct"] == pytest.approx(truth["sleeps"], abs=5)
     assert (sorts["waiting_pct"] < 10, sleeps["waiting_pct"] > 80) == (True, True)
