@@ -12,6 +12,7 @@ import numpy as np
 
 from rlprof_tracking.live.for_adapters import Adapter, Hooks, Host, Library, Original, Span, register
 
+_FIRST = 0
 _LAST = 2  # of dm_env's step types
 
 
@@ -35,6 +36,7 @@ class _Pool:
     """Any call may be for only some of the envs, so all goes by their ids."""
 
     def __init__(self, hooks: Hooks, env: Any) -> None:
+        self._hooks = hooks
         self._sums = np.zeros(len(env))
         self._has_begun = np.zeros(len(env), bool)
         hooks.forget_env(env)  # the script may have had it watched like any other env
@@ -69,22 +71,25 @@ class _Pool:
             is_truncated = ended & (result.discount > 0)
             info = result.observation._asdict()
             players = info["players"].env_id
+            has_begun = result.step_type != _FIRST
         else:
             rewards = result[1]
             is_truncated = result[-2]
             ended = result[2] | is_truncated
             info = result[-1]
             players = info["players"]["env_id"]
+            has_begun = info["elapsed_step"] > 0
         if "lives" in info:  # Atari may clip its rewards, and end an episode with each life
             rewards = info["reward"]
             ended = (info["terminated"] > 0) | is_truncated
         np.add.at(self._sums, players, rewards)
-        self._has_begun[info["env_id"]] |= info["elapsed_step"] > 0
+        self._has_begun[info["env_id"]] |= has_begun
         self._end_episodes(info["env_id"][ended])
 
     def _end_episodes(self, ids: Any) -> None:
         if len(ids):
-            self._watched.add_returns(self._sums[ids].tolist())
+            if not self._hooks.is_evaluating(by_names=True):  # an evaluation may take the pool over without a reset
+                self._watched.add_returns(self._sums[ids].tolist())
             self._sums[ids] = 0.0
             self._has_begun[ids] = False
 

@@ -92,7 +92,7 @@ class Returns(Probe):
 
     def _add(self, values: Sequence[float] | Floats, time_ns: int, steps: float) -> None:
         if isinstance(values, np.ndarray):
-            array = values[np.abs(values) < _LARGEST]
+            array = values[np.abs(values, dtype=float) < _LARGEST]
             known = len(array)
             total = float(array.sum(dtype=float))
         else:

@@ -10,12 +10,9 @@ Torch is loaded on first use.
 from __future__ import annotations
 
 import json
-import math
-import numbers
 import os
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Iterable, Mapping
 from contextlib import AbstractContextManager
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 

@@ -64,9 +64,11 @@ class RewardSums:
             self._add_single(float(reward), bool(terminated or truncated))
             return
         rewards = _as_array(reward)
+        if rewards is None:
+            return
         first = _as_array(terminated)
         second = first if truncated is terminated else _as_array(truncated)
-        if rewards is None or first is None or second is None or first.shape != second.shape or not first.size:
+        if first is None or second is None or first.shape != second.shape or not first.size:
             return
         rows = len(first) if self._is_batch and first.ndim else 1
         if rewards.size % rows:
