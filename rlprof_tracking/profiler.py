@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import operator
+import os
 from threading import get_ident
 from types import TracebackType
 from typing import TYPE_CHECKING, Any, SupportsFloat, TypeVar
@@ -15,6 +16,7 @@ from rlprof_tracking.live.loop import Loop
 from rlprof_tracking.live.options import OptionArguments
 from rlprof_tracking.live.session import Session
 from rlprof_tracking.live.stopping import exit_at_a_step
+from rlprof_tracking.live.unlaunched import member_hooks
 from rlprof_tracking.measure.envs.layers import can_watch
 from rlprof_tracking.measure.patch.hiding import compiled_as
 from rlprof_tracking.measure.patch.references import Reference, refer_to
@@ -47,20 +49,31 @@ class Profiler(RunHandle):
     """
 
     def __init__(self, **options: Unpack[OptionArguments]) -> None:
-        self.__setstate__(Hooks(options))
+        self.__setstate__((Hooks(options), os.getpid()))
 
-    def __getstate__(self) -> Hooks:
-        return self._hooks
+    def __getstate__(self) -> tuple[Hooks, int]:
+        return self._hooks, self._pid
 
-    def __setstate__(self, hooks: Hooks) -> None:
-        self._hooks = hooks
+    def __setstate__(self, state: tuple[Hooks, int]) -> None:
+        self._hooks, self._pid = state
         self._envs: list[Reference] = []  # to be watched at the next start
         self._settings: dict[str, Any] = {}
         self._counts_steps = False
 
     @property
+    def _is_copy(self) -> bool:
+        """Whether this is a child process. Unless it starts the copy, what it says goes to the job's run."""
+        return self._pid != os.getpid()
+
+    @property
+    def _measuring(self) -> Hooks | None:
+        if self._hooks.is_running:
+            return self._hooks
+        return member_hooks() if self._is_copy else None
+
+    @property
     def _session(self) -> Session | None:
-        return self._hooks.run.session if self._hooks.is_running else None
+        return None if (hooks := self._measuring) is None else hooks.run.session
 
     def start(self) -> Profiler:
         """For code that cannot use `with`."""
@@ -92,8 +105,10 @@ class Profiler(RunHandle):
 
     @compiled_as(no_phase)
     def phase(self, name: str) -> Phase:
-        """A context manager, or decorator, that books its time to `name`. In other threads it does nothing."""
+        """A context manager, or decorator, that books its time to `name`. Any thread or child may use it."""
         hooks = self._hooks
+        if hooks.run.session is None and self._is_copy:
+            return phase(name)
         try:
             return Phase(hooks.timers, hooks.marked[name])
         except TypeError:
@@ -104,9 +119,9 @@ class Profiler(RunHandle):
         """Time `env`'s steps, resets and layers, and count its steps. Returns `env` itself, unchanged."""
         if not can_watch(env):
             raise TypeError(f"watch_env needs an env with step(), and reset() or num_envs; got {type(env).__name__}")
-        if self._hooks.is_running:
-            self._hooks.watch_env(env)
-        else:
+        if (hooks := self._measuring) is not None:
+            hooks.watch_env(env)
+        if not self._hooks.is_running:
             self._envs.append(refer_to(env))
         return env
 
@@ -125,7 +140,7 @@ class Profiler(RunHandle):
         if isinstance(return_, str):
             raise TypeError(f"an episode's return must be a number, got {return_!r}")
         value = float(return_)
-        if (session := self._session) is not None and not self._hooks.is_evaluating():
+        if (session := self._session) is not None and not session.is_evaluating():
             session.returns.add_from_script(value)
 
     def describe(self, **settings: object) -> None:
@@ -140,12 +155,20 @@ class Profiler(RunHandle):
 
 @compiled_as(no_phase)
 def phase(name: str) -> Phase:
-    """Marks a phase of the profiler that is running on this thread, and does nothing if there is none.
+    """Marks a phase of the running profiler, in any thread or child process, and does nothing if there is none.
 
     Use it as a context manager or as a decorator. Inside code that torch.compile traces it does nothing.
     """
     check_name(name)
     return _AmbientPhase(name)
+
+
+def _ambient_hooks() -> Hooks | None:
+    """This thread's, or else those of the only run in the process, or in a job's child, those of the job."""
+    if (hooks := running.get(get_ident())) is not None:
+        return hooks
+    others = list(running.values())
+    return others[0] if len(others) == 1 else member_hooks()
 
 
 class _AmbientPhase(Phase):
@@ -158,7 +181,7 @@ class _AmbientPhase(Phase):
         self._timers = _NO_TIMERS
 
     def _find_profiler(self) -> bool:
-        if (hooks := running.get(get_ident())) is not None:
+        if (hooks := _ambient_hooks()) is not None:
             self._timers = hooks.timers
             self._span = hooks.marked[self._name]
         return hooks is not None
@@ -176,7 +199,7 @@ class _AmbientPhase(Phase):
 
     @compiled_as(no_phase)
     def for_suspendable(self, awaits: bool) -> AbstractContextManager[None]:
-        hooks = running.get(get_ident())
+        hooks = _ambient_hooks()
         found = Phase(hooks.timers, hooks.marked[self._name]) if hooks else Phase(_NO_TIMERS, Span(self._name))
         return found.for_suspendable(awaits)
 

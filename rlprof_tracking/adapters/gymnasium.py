@@ -17,7 +17,7 @@ def _attach(launch: Launch, gymnasium: ModuleType) -> None:
         return original(env, *args, **kwargs)
 
     for cls in (gymnasium.Env, gymnasium.vector.VectorEnv, gymnasium.vector.AsyncVectorEnv):
-        launch.patches.function(cls.reset, notice_env)
+        launch.patches.everywhere(cls.reset, notice_env)
 
 
 _ASYNC_VECTOR_ENV = PoolClass(
@@ -35,5 +35,6 @@ _LIBRARY = Library(
     env_list_attributes=("vec_envs",),
     return_recorders=("gymnasium.RecordEpisodeStatistics",),
     pools=(_ASYNC_VECTOR_ENV,),
+    worker_modules=("gymnasium.vector.async_vector_env",),
 )
 register(Adapter(_LIBRARY, wakes_on=("gymnasium",), attach=_attach))

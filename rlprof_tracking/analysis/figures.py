@@ -9,7 +9,9 @@ from typing import Any
 from rlprof_tracking.analysis.gpu_fit import MAX_ERROR_PCT, PhaseUtil
 from rlprof_tracking.analysis.gpu_phases import gpu_phase_util
 from rlprof_tracking.analysis.phases import layer_statistics, percent, phase_statistics
+from rlprof_tracking.analysis.work import busy_share
 from rlprof_tracking.records.meta import RunMeta
+from rlprof_tracking.records.roles import is_program
 from rlprof_tracking.records.window import HIST_BINS_PER_OCTAVE, Window, add_windows
 
 _ROUNDING = 1e-4
@@ -47,25 +49,44 @@ def figures(ranks: Sequence[Window], meta: RunMeta) -> dict[str, Any]:
         result["tokens_per_s"] = sum(rank.tokens / rank.wall_ns * 1e9 for rank in ranks if rank.wall_ns)
     if on_gpu:
         result.update(avg_gpu_util_pct=util, gpu_idle_fraction_pct=result["idle_fraction_pct"])
+    if seen_ns := sum(window.gpu_sm_seen_ns.values()):
+        result["gpu_sm_active_pct"] = percent(sum(window.gpu_sm_active_ns.values()), seen_ns)
     result.update(_phases(window, util, on_gpu, to_ms))
     if env := _env(window, meta):
         result["env"] = env
     if window.held_ns:
         result["roles"] = {name: _role(window, name, meta) for name in window.roles}
-        result["bottleneck_role"] = max(window.held_ns, key=window.held_ns.__getitem__)
+        longest = max(window.held_ns, key=window.held_ns.__getitem__)
+        result["bottleneck_role"] = longest if len(window.held_ns) > 1 else None
     return result
 
 
 def _role(job: Window, name: str, meta: RunMeta) -> dict[str, Any]:
     """Times add up over its processes. `held_pct` is the share of the job's time that goes to it or waits for it."""
     role = job.roles[name]
-    held_pct = percent(job.held_ns.get(name, 0), job.wall_ns)
     result = figures([role], meta)
+    names = [*result, "processes", "threads", "waits_for_others_pct", "busy_cores"]
+    unknown: dict[str, Any] = {**dict.fromkeys(names), "phase_stats": {}}
+    held_pct = percent(job.held_ns.get(name, 0), job.wall_ns)
     if not role.wall_ns:
-        return {"processes": None, "held_pct": held_pct, **dict.fromkeys(result), "phase_stats": {}}
+        return {**unknown, "held_pct": held_pct}
     processes = role.peaks.get("processes", 1)
-    rate = role.env_steps * processes * 1e9 / role.wall_ns if role.env_steps else None
-    return {"processes": processes, "held_pct": held_pct, **result, "steps_per_s": rate}
+    busy_cores = sum(role.phase_cpu_ns.values()) / job.wall_ns if role.core_ns and job.wall_ns else None
+    if is_program(role):
+        memory_mb = role.peaks.get("host_memory_bytes", 0) / 1e6 or None
+        known = {"processes": processes, "busy_cores": busy_cores, "host_memory_mb": memory_mb}
+        return {**unknown, "held_pct": None, **known, "cpu_util_pct": result["cpu_util_pct"]}
+    threads = role.peaks.get("threads", processes)
+    wall_ns = role.wall_ns / threads  # reports come at odd times, so it need not be the job's
+    return {
+        "processes": processes,
+        "threads": threads,
+        "held_pct": held_pct,
+        "waits_for_others_pct": 100 * (1 - busy_share(role)),
+        "busy_cores": busy_cores,
+        **result,
+        "steps_per_s": role.env_steps * 1e9 / wall_ns if role.env_steps and wall_ns else None,
+    }
 
 
 def _overhead_pct(window: Window) -> float | None:
@@ -112,6 +133,8 @@ def _phases(window: Window, util: float | None, on_gpu: bool, to_ms: float) -> d
             stats["util_error_pct"] = by_phase.error_pct[name]
         if on_gpu:
             stats["cpu_util_pct"] = cpu.get(name)
+        if (seen_ns := window.gpu_sm_seen_ns.get(name, 0)) > window.phase_ns[name] / 4:
+            stats["gpu_sm_active_pct"] = percent(window.gpu_sm_active_ns.get(name, 0), seen_ns)
     for key, time in window.part_ns.items():
         name, _, part = key.partition("/")
         if name in phases.stats:

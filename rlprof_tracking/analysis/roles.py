@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 
+from rlprof_tracking.analysis.members import as_job_of_members
+from rlprof_tracking.analysis.work import SATURATED, busy_share, scaled_work
 from rlprof_tracking.records.window import Window, add_windows
 
 #: What counts for a role that has no process of its own.
@@ -13,20 +15,20 @@ _IN_THE_DRIVER = {
     "env_runner": ("env_step", "env_reset", "inference", "connectors", "buffer_add"),
     "learner": ("update",),
 }
-#: Where the driver only polls, learners that are this busy hold the job back, also if the runners never wait.
-_SATURATED = 0.85
-
-
-def busy_share(role: Window) -> float:
-    return 1 - role.phase_ns.get("wait", 0) / role.wall_ns if role.wall_ns else 0.0
 
 
 def as_job(window: Window) -> Window:
-    """`window` with the driver's waits divided like the work that it waited for. Without roles, as it is."""
-    if "driver" not in window.roles or window.held_ns:
+    """`window` with the phases, layers and lines of the roles that held the job. Without roles, as it is."""
+    if not window.roles or window.held_ns:
         return window
+    return _as_job_of_driver(window) if "driver" in window.roles else as_job_of_members(window)
+
+
+def _as_job_of_driver(window: Window) -> Window:
+    """A framework's driver says whom it waits for. Each wait is divided like the work of that role."""
     waits = Counter({key[5:]: time for key, time in window.part_ns.items() if key.startswith("wait/")})
-    is_learner_full = busy_share(window.roles.get("learner", Window())) >= _SATURATED
+    # Where the driver only polls, a learner that never waits holds the job, also if the runners never wait either.
+    is_learner_full = busy_share(window.roles.get("learner", Window())) >= SATURATED
     waits["learner" if is_learner_full else "env_runner"] += waits.pop("any", 0)
     unheard = {name: Window() for name in _IN_THE_DRIVER if waits[name]}  # it is waited for, but has sent no report
     roles = {**unheard, **_local_roles(window), **window.roles}
@@ -37,8 +39,7 @@ def as_job(window: Window) -> Window:
     pieces = []
     for name, wait_ns in waits.items():
         role = window.roles.get(name, Window())
-        if busy_ns := role.wall_ns * busy_share(role):
-            pieces.append(_work(role, min(wait_ns, window.wall_ns * busy_share(role)) / busy_ns))
+        pieces.append(scaled_work(role, min(wait_ns, window.wall_ns * busy_share(role))))
     work = add_windows(pieces)
     phases = Counter(window.phase_ns)
     phases.update(work.phase_ns)
@@ -88,19 +89,3 @@ def _local_roles(window: Window) -> dict[str, Window]:
                 updates=window.updates if name == "learner" else 0,
             )
     return roles
-
-
-def _work(role: Window, factor: float) -> Window:
-    def scaled(table: Mapping[str, int]) -> dict[str, int]:
-        return {key: int(amount * factor) for key, amount in table.items() if key != "wait"}
-
-    # Calls are few, so the layers follow their count as it is rounded.
-    calls = round(role.env_calls * factor)
-    return Window(
-        phase_ns=scaled(role.phase_ns),
-        phase_calls=scaled(role.phase_calls),
-        part_ns=scaled(role.part_ns),
-        layer_ns={name: time * calls // role.env_calls for name, time in role.layer_ns.items() if calls},
-        env_calls=calls,
-        trails=tuple((trail, int(time * factor)) for trail, time in role.trails if trail.phase != "wait"),
-    )

@@ -12,10 +12,12 @@ from typing import Any
 
 from rlprof_tracking.records import keys
 from rlprof_tracking.records.meta import RunMeta
+from rlprof_tracking.records.roles import ROLES
 
 _COMPARISONS = {">": operator.gt, ">=": operator.ge, "<": operator.lt, "<=": operator.le}
 _RULE = re.compile(r"([^<>=]+)([<>]=?)([^<>=]+)")
 _MAX_LENGTH = 500
+_OF_A_PROGRAM = ("busy_cores",)
 _FAMILIES = (*keys.PHASE_FAMILIES, keys.LAYER_FAMILY)
 _SHARES = (
     "idle_fraction_pct", "avg_util_pct", "cpu_util_pct", "gpu_idle_fraction_pct", "avg_gpu_util_pct", "waiting_pct",
@@ -61,9 +63,10 @@ def _checked_key(key: str) -> str:
         return scope + name
     if name.startswith("roles/"):
         role, _, inner = name.removeprefix("roles/").partition("/")
-        if role in keys.ROLES and (inner in keys.ROLE_KEYS or inner.startswith("time_fraction_pct/")):
+        is_known = role in ROLES or (role == keys.safe_name(role) and inner in _OF_A_PROGRAM)
+        if is_known and (inner in keys.ROLE_KEYS or inner.startswith("time_fraction_pct/")):
             return scope + name
-        raise ValueError(f"unknown key {key!r}; write roles/<{'|'.join(keys.ROLES)}>/<{'|'.join(keys.ROLE_KEYS)}>")
+        raise ValueError(f"unknown key {key!r}; write roles/<{'|'.join(ROLES)}>/<{'|'.join(keys.ROLE_KEYS)}>")
     family, _, subject = name.rpartition("/")
     if family in _FAMILIES and subject:
         if family != keys.LAYER_FAMILY:

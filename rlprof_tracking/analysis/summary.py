@@ -38,7 +38,7 @@ def summarise(meta: RunMeta, history: History) -> dict[str, Any]:
         summary["to_target"] = to_target(history.curve, ranks, meta.target_return)
     if meta.world_size > 1:
         summary["ranks"] = {str(window.rank): figures([window], meta) for window in ranks}
-    for name, role in ranks[0].roles.items():
+    for name, role in add_windows(ranks).roles.items():
         summary["roles"][name]["hotspots"] = hotspots(role)
     if any(window.gpu_trace for window in ranks):
         summary["gpu_trace"] = trace_report(add_windows(ranks))

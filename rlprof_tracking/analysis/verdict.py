@@ -14,6 +14,9 @@ STARVED_PCT = 15.0
 #: A run that uses this much of its cores has no room for others to starve it.
 _FULL_PCT = 75.0
 
+_LONG_LINE_PCT = 25.0
+_BUSY_CORES = 0.2
+
 Figures = Mapping[str, Any]
 
 
@@ -34,8 +37,23 @@ def verdict(figures: Figures, cores: float, hotspots: Sequence[Figures], finding
     if role := figures.get("bottleneck_role"):
         held_pct = figures["roles"][role]["held_pct"]
         where = f"{role}, which holds the job {held_pct:.0f} % of the time; the longest phase is {where}"
-    sentences = [f"Bottleneck: {where}; {_hardware(figures, cores)}."]
+        where += _longest_line(where, hotspots)
+    sentences = [f"Bottleneck: {where}; {_hardware(figures, cores)}{_busy_programs(figures)}."]
     return sentences + [what_next(finding) for finding in findings[:1]]
+
+
+def _longest_line(said: str, hotspots: Sequence[Figures]) -> str:
+    """For a job, unless it has been named already."""
+    spots = [spot for spot in hotspots[:1] if spot["phase"] != "wait" and spot["time_fraction_pct"] >= _LONG_LINE_PCT]
+    places = [(f"{spot['file']}:{spot['line']}", spot["time_fraction_pct"]) for spot in spots]
+    return "".join(f", and the longest line {place} ({share:.0f} %)" for place, share in places if place not in said)
+
+
+def _busy_programs(figures: Figures) -> str:
+    """Those that cannot measure themselves."""
+    programs = {name: role["busy_cores"] for name, role in figures.get("roles", {}).items() if role["held_pct"] is None}
+    busy = [name for name in sorted(programs, key=programs.__getitem__, reverse=True) if programs[name] >= _BUSY_CORES]
+    return "".join(f", {name} keeps {programs[name]:.1f} cores busy" for name in busy[:2])
 
 
 def what_next(finding: Figures) -> str:

@@ -11,8 +11,8 @@ from rlprof_tracking.trackers.choose import BY_NAME
 
 _BUDGETS = ("gpu_hours", "wall_hours", "cost")
 _PLAIN = (
-    "log_dir", "run_name", "interval_s", "gpu_trace", "hotspots", "target_return", "alerts", "price_per_hour",
-    "currency", "verbose",
+    "log_dir", "run_name", "interval_s", "gpu_trace", "hotspots", "children", "target_return", "alerts",
+    "price_per_hour", "currency", "verbose",
 )  # fmt: skip
 
 
@@ -25,6 +25,7 @@ def add_profiler_flags(parser: argparse.ArgumentParser) -> None:
     add("--device", action="append", help='"cpu" or "cuda:N"; repeatable (default: the model\'s)')
     add("--gpu-trace", action="store_true", default=None, help="trace a few stretches for exact GPU time by phase")
     add("--no-hotspots", action="store_false", default=None, dest="hotspots", help="use only timers, and no sampler")
+    add("--no-children", action="store_false", default=None, dest="children", help="leave child processes out")
     add("--target-return", type=float, metavar="X", help="report what it took to reach this mean return")
     add("--alert", action="append", dest="alerts", metavar="RULE", help='such as "max_speedup > 1.5"; repeatable')
     for name in _BUDGETS:

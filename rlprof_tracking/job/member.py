@@ -2,25 +2,42 @@
 
 from __future__ import annotations
 
+import json
 import os
 import socket
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple
 
 import msgspec
 
 from rlprof_tracking.measure import host
 from rlprof_tracking.measure.returns import Episodes
-from rlprof_tracking.records.window import Window
+from rlprof_tracking.records.roles import role_of
+from rlprof_tracking.records.window import Window, add_windows
 
 #: The role of members that all do the same as the owner. Each keeps windows of its own in the run.
 RANK = "rank"
+#: That of a member which has done no RL work so far.
+NO_ROLE = ""
 
 
 class Member(NamedTuple):
     role: str
     name: str  #: within its role
+
+
+class RoleSoFar:
+    """Follows what one member does. One that has once made an update stays a learner or a worker."""
+
+    def __init__(self) -> None:
+        self._done = Window()
+
+    def after(self, windows: Iterable[Window]) -> str:
+        new = [Window(updates=each.updates, phase_ns=each.phase_ns, phase_calls=each.phase_calls) for each in windows]
+        if new:
+            self._done = add_windows([self._done, *new])
+        return role_of(self._done) or NO_ROLE
 
 
 @dataclass(frozen=True)
@@ -60,6 +77,9 @@ class Report:
     notes: list[str]
     #: Their times count from the making of the report, since machines share no clock.
     episodes: tuple[Episodes, ...] = ()
+    is_thread: bool = False  #: its process is another member's
+    #: All its steps were in functions that are named like an evaluation. Evolution strategies train in no other way.
+    may_evaluate: bool = False
 
     @property
     def wall_ns(self) -> int:
@@ -68,18 +88,22 @@ class Report:
     def followed_by(self, later: Report) -> Report:
         return replace(later, windows=self.windows + later.windows, episodes=self.episodes + later.episodes)
 
-    def to_bytes(self) -> bytes:
-        windows = [window.to_json() for window in self.windows]
-        episodes = [batch._replace(steps=0) for batch in self.episodes]  # the member's own count means nothing outside
-        return msgspec.json.encode([windows, self.hardware, self.env, self.notes, episodes])
 
-    @classmethod
-    def from_bytes(cls, data: bytes) -> Report:
-        windows, hardware, env, notes, episodes = msgspec.json.decode(data, type=_Encoded)
-        return cls(tuple(map(Window.from_json, windows)), hardware, env, notes, episodes)
+def encode_reports(reports: Iterable[tuple[Member, Report]]) -> bytes:
+    encoded = []
+    for member, report in reports:
+        windows = [window.to_json() for window in report.windows]
+        # The member's own count of steps means nothing outside it.
+        episodes = [batch._replace(steps=0) for batch in report.episodes]
+        encoded.append((member, {**vars(report), "windows": windows, "episodes": episodes}))
+    return json.dumps(encoded, default=vars).encode()  # unlike msgspec, it takes any file's name
 
 
-_Encoded = tuple[list[Any], Hardware, dict[str, Any], list[str], tuple[Episodes, ...]]
+def decode_reports(data: bytes) -> list[tuple[Member, Report]]:
+    """Raises `ValueError` for anything else."""
+    return msgspec.convert(json.loads(data), list[tuple[Member, Report]])
+
+
 News = Mapping[Member, Report | None]
 
 
@@ -91,11 +115,25 @@ class Briefing(NamedTuple):
     note: Callable[[str], object]  #: keeps with the run why something is not measured
 
 
-class Transport(Protocol):
+class Transport:
     """The owner's end of one way in which reports travel."""
+
+    #: Whether its members are the owner's own threads or children. No framework knows of them, so their steps and
+    #: updates add to the run's.
+    is_local = False
 
     def open(self, briefing: Briefing) -> None:
         """Before the first `fetch`."""
 
+    def call_for_reports(self, timeout_s: float) -> None:
+        """The owner's window is due. Members that close theirs with it may be waited for this long."""
+
+    def close_windows(self) -> None:
+        """The owner's window is closing, due or not. Nothing may wait here."""
+
     def fetch(self, is_last: bool) -> News:
         """Each living member, with what it has reported since the last call. Only the last call may wait."""
+        raise NotImplementedError
+
+    def close(self) -> None:
+        """After the last `fetch`."""

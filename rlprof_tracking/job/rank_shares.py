@@ -40,6 +40,8 @@ class RankShares:
 
     def with_hardware(self, window: Window) -> Window:
         """With what its rank held. A GPU is held also while the process is suspended."""
+        if window.core_ns:  # that of a job with roles
+            return window
         users = Counter(key for hardware in list(self.hardware.values()) for key in hardware.gpus)
         shares = {gpu["device"]: 1 / users[key] for key, gpu in self.hardware[window.rank].gpus.items()}
         return replace(

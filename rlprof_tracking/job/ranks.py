@@ -11,7 +11,7 @@ import threading
 from collections import deque
 from typing import Any
 
-from rlprof_tracking.job.member import RANK, Briefing, Member, News, Report
+from rlprof_tracking.job.member import RANK, Member, News, Report, Transport, decode_reports, encode_reports
 from rlprof_tracking.records.faults import Faults
 
 _POLL_S = 0.25
@@ -35,14 +35,14 @@ def find_rank() -> tuple[int, int]:
     return 0, 1
 
 
-class Ranks:
-    """Every rank has one. Rank 0 calls `fetch`, and the others `send` and `close`."""
+class Ranks(Transport):
+    """Every rank has one. Rank 0 calls `fetch`, and the others `send` and `finish`."""
 
     def __init__(self, rank: int, world_size: int, faults: Faults) -> None:
         self._rank = rank
         self._faults = faults
         self._outbox: deque[bytes] = deque(maxlen=1000)
-        self._inbox: deque[tuple[int, bytes]] = deque()  # with the sender's rank
+        self._inbox: deque[bytes] = deque()
         self._store: Any = None
         self._prefix = ""
         self._sent = 0
@@ -57,19 +57,14 @@ class Ranks:
         self._thread.start()
 
     def send(self, report: Report) -> None:
-        self._outbox.append(report.to_bytes())
-
-    def open(self, briefing: Briefing) -> None:
-        """Each rank has a profiler with options of its own."""
+        self._outbox.append(encode_reports([(Member(RANK, str(self._rank)), report)]))
 
     def fetch(self, is_last: bool) -> News:
         if is_last:
-            self.close()
+            self.finish()
         news: dict[Member, Report] = {}
         while self._inbox:
-            rank, message = self._inbox.popleft()
-            member = Member(RANK, str(rank))
-            report = Report.from_bytes(message)
+            ((member, report),) = decode_reports(self._inbox.popleft())
             news[member] = news[member].followed_by(report) if member in news else report
         return news
 
@@ -80,7 +75,7 @@ class Ranks:
         """True at the same call on every rank, given that all call it equally often."""
         return self._stop.is_due(can_agree=self._thread.is_alive())
 
-    def close(self) -> None:
+    def finish(self) -> None:
         """Send what is left; on rank 0, wait a little for the other ranks' last windows."""
         if self._ending.is_set():
             return
@@ -142,7 +137,7 @@ class Ranks:
                 if message == _DONE:
                     self._done.add(rank)
                 else:
-                    self._inbox.append((rank, message))
+                    self._inbox.append(message)
 
 
 class _StopAgreement:

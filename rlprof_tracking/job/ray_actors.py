@@ -11,7 +11,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from rlprof_tracking.job.member import Briefing, Member, News, Report
+from rlprof_tracking.job.member import Briefing, Member, News, Report, Transport
 from rlprof_tracking.records.window import Window
 
 #: A large job's actors take turns, so that the driver's work stays the same.
@@ -36,7 +36,7 @@ class _Actor:
     has_package: bool = True  #: one without it is not asked again, as Ray prints a traceback each time
 
 
-class RayActors:
+class RayActors(Transport):
     """
     Args:
         handles: Gives the job's actors.

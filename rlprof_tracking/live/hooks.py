@@ -26,8 +26,8 @@ from rlprof_tracking.measure.patch.stubs import Around, Original
 from rlprof_tracking.measure.timing.cpu_use import Floats
 from rlprof_tracking.measure.timing.phases import NamedSpans, Phase
 from rlprof_tracking.measure.timing.spans import Span
-from rlprof_tracking.measure.timing.stopwatch import Section
-from rlprof_tracking.measure.timing.timers import Timers
+from rlprof_tracking.measure.timing.stopwatch import Section, Stopwatch
+from rlprof_tracking.measure.timing.timers import Timers, no_stopwatch
 
 #: By training thread, the innermost hooks that have been started.
 running: dict[int, Hooks] = {}
@@ -87,7 +87,10 @@ class Hooks:
             self.run.end("interrupted")
         for tell in on_start:
             tell(self)
+        for other in list(running.values()):
+            other._let_thread_go()
         run = self.run = self._run_to_continue(loop)
+        self.timers.adopt = self._adopt_thread
         self._take(run.prepare(loop, self.timers, self.marked))
         run.after_session.append(functools.partial(self._hand_back, get_ident(), running.get(get_ident())))
         if self.subject is not None and (model := self.subject()) is not None:
@@ -121,8 +124,30 @@ class Hooks:
         self._session = session
         session.patch_sets += [self._timing, self._others]
 
+    def _adopt_thread(self) -> Stopwatch | None:
+        """Beside several runs, nobody knows which a thread works for."""
+        session = self._session
+        if session is None or session.threads is None or not session.has_started or list(running.values()) != [self]:
+            return None
+        with self.guard("measure a side thread", note=True):
+            self.run.on_new_thread()
+            return session.threads.adopt()
+        return None
+
+    def _let_thread_go(self) -> None:
+        if (session := self._session) is not None and session.threads is not None:
+            session.threads.let_go(get_ident())
+
+    def watched_envs(self) -> list[Any]:
+        references = self._session.envs.references() if self._session else []
+        return [env for reference in references if (env := reference()) is not None]
+
+    def forget_in_child(self) -> None:
+        self._session = None
+
     def _hand_back(self, thread: int, outer: Hooks | None) -> None:
         self._session = None
+        self.timers.adopt = no_stopwatch
         if running.get(thread) is self:
             del running[thread]
             if outer is not None and outer.is_running:
@@ -271,7 +296,7 @@ class Hooks:
         if (session := self._session) is None:
             return False
         guess = session.envs.records.guess
-        return session.stopwatch.section.place.in_evaluation or bool(by_names and guess and guess.is_under_way())
+        return session.is_evaluating() or bool(by_names and guess and guess.is_under_way())
 
     def add(self, what: str, amount: int) -> None:
         """Count "env_steps", "updates", "tokens" or "token_slots" (see `Window`), in place of envs and timers."""

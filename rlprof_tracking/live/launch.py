@@ -1,179 +1,131 @@
 """The host for a script that knows nothing of the profiler: the work of `rlprof run`.
 
-Each model that a framework trains gets a run. Until one does, the script itself is measured as a provisional run,
-which is dropped if the script turns out to have been only loading data, checking its env or filling a buffer.
+Each model that a framework trains gets a run. Until one does, the script's own loop is measured: see `script_run`.
 """
 
 from __future__ import annotations
 
+import itertools
 import weakref
 from collections.abc import Mapping, Sequence
 from threading import get_ident
-from typing import Any
+from typing import Any, ClassVar, Protocol
 
+from rlprof_tracking import startup
+from rlprof_tracking.job import mailbox
 from rlprof_tracking.live import exits
 from rlprof_tracking.live.hooks import Hooks, on_start, running
 from rlprof_tracking.live.hosts import Host, adapters
-from rlprof_tracking.live.loop import Loop
 from rlprof_tracking.live.options import overrides
-from rlprof_tracking.live.states import State
-from rlprof_tracking.live.stopping import exit_at_a_step
+from rlprof_tracking.live.script_run import ScriptRun
 from rlprof_tracking.measure.patch.hiding import hide_patches
 from rlprof_tracking.measure.patch.patching import PatchSet
-from rlprof_tracking.measure.timing.stopwatch import Section
-
-#: A loop around an env is kept from its first optimizer step, or after this long. Without an env it needs both.
-_PROVISIONAL_S = 10.0
-#: A script that does nothing which we know is kept once it has worked this long, or at its end, the second figure.
-_UNKNOWN_KEPT_AFTER_S = 120.0
-_UNKNOWN_LEAST_S = 1.0
-_UNKNOWN = "no framework or env was recognised, so steps are not counted; Profiler's watch_env() or step() counts them"
 
 
-class _ScriptRun:
-    """The run of a script in which no framework has begun to train."""
+class OwnLoop(Protocol):
+    """What measures the process while no framework trains in it."""
 
-    def __init__(self) -> None:
-        self.hooks = Hooks({})
-        self.has_env = False
-        self._is_in_set_up = False
-        self._due_s = 0.0
+    hooks: Hooks
 
-    def start(self) -> None:
-        hooks = self.hooks
-        self._due_s = hooks.clock.now() + _PROVISIONAL_S
-        hooks.run.on_tick = self._keep_after_long_work
-        with hooks.start(Loop(is_hand_written=True), provisional=True):
-            session = hooks.run.session
-            assert session is not None
-            session.begins_within_loop()
-            session.stopwatch.tasks.append(self._look)
+    def start(self) -> None: ...
 
-    def notice_env(self) -> None:
-        if not self.hooks.is_running:
-            self.start()
-        if not self.has_env:
-            self.has_env = True
-            self._is_in_set_up = self.hooks.run.state is State.PROVISIONAL
-            exit_at_a_step(self.hooks, grace_s=0)
-            assert self.hooks.run.session is not None
-            self.hooks.run.session.stopwatch.hurry_tasks()
+    def hooks_for_env(self) -> Hooks | None: ...
 
-    def _look(self, entering: Section) -> bool:
-        run = self.hooks.run
-        if run.state is not State.PROVISIONAL or run.session is None:
-            return False
-        if self._is_in_set_up:
-            if entering.phase == "env_reset":
-                return True
-            # Scripts reset their env before they build their networks, so the run begins only with the first work.
-            self._is_in_set_up = False
-            run.session.meter.forget_past()
-            self._due_s = run.clock.now() + min([_PROVISIONAL_S, *self._budgets_s()])
-        signs = (run.session.stopwatch.has_updated, run.clock.now() > self._due_s)
-        if any(signs) if self.has_env else all(signs):
-            self._keep()
-        return False
+    def hand_over(self) -> None: ...
 
-    def _budgets_s(self) -> list[float]:
-        """A budget is followed only once the run is stored."""
-        options = self.hooks.run.options
-        price = options.price_per_hour or 1
-        return [3600 * (limit / price if name == "cost" else limit) for name, limit in options.budget.items()]
-
-    def _worked_s(self) -> float:
-        """The time so far, less imports."""
-        session = self.hooks.run.session
-        windows = list(session.meter.closed) if session else []
-        return sum(window.wall_ns - window.phase_ns.get("warmup", 0) for window in windows) / 1e9
-
-    def _keep_after_long_work(self) -> None:
-        if self.hooks.run.state is State.PROVISIONAL and self._worked_s() >= _UNKNOWN_KEPT_AFTER_S:
-            self._keep()
-
-    def _keep(self) -> None:
-        self._note_if_unknown()
-        self.hooks.run.keep()
-
-    def _note_if_unknown(self) -> None:
-        if not self.has_env:
-            self.hooks.note(_UNKNOWN, quietly=True)
-
-    def end(self, error: BaseException | None) -> None:
-        """With the script."""
-        run = self.hooks.run
-        is_empty = False
-        if run.state is State.PROVISIONAL and run.session is not None and not self.has_env:
-            run.session.meter.close_window(partial=True)
-            is_empty = self._worked_s() < _UNKNOWN_LEAST_S
-            self._note_if_unknown()
-        run.end(exits.status_after(error), drop=is_empty)
+    def end(self, error: BaseException | None) -> None: ...
 
 
 class Launch(Host):
-    """
+    """A process has one at a time.
+
     Args:
         options: They take precedence over those of any profiler in this process.
         command: The command line that starts the script under the profiler, for ranks that a framework starts.
     """
 
+    current: ClassVar[Launch | None] = None
+
     def __init__(self, options: Mapping[str, Any], command: Sequence[str] = ()) -> None:
+        startup.disarm()
+        if Launch.current is not None:
+            Launch.current.hand_over()
+            Launch.current.end(None)
         self.command = list(command)
         self.options = dict(options)
         overrides.clear()
-        overrides.update(options)
-        self._script = _ScriptRun()
-        super().__init__(self._script.hooks.run.faults)
-        self._has_framework = False
+        self._loop = self._make_loop()
+        super().__init__(self._loop.hooks.run.faults)
+        self._has_framework = bool(running)
         self._hiding = PatchSet(liftable=False)
         self._runs: weakref.WeakKeyDictionary[object, Hooks] = weakref.WeakKeyDictionary()
-        self._named_runs = 0
+        self._has_named_run = False
+        self._numbers = itertools.count(1)
+        self._mailbox: mailbox.Mailbox | None = None
+        self._has_started_runs = False
         on_start.append(self._notice_start)
+        Launch.current = self
+
+    def _make_loop(self) -> OwnLoop:
+        overrides.update(self.options)
+        return ScriptRun()
 
     def install(self, any_script: bool = True) -> None:
         """With `any_script`, this thread gets a run even if nothing in it is recognised."""
         hide_patches(self._hiding)
         self.wake(adapters)
-        if any_script:
-            self._script.start()
+        options = self._loop.hooks.run.options
+        if options.children:
+            with self._faults.guard("follow child processes", ours=False, note=True):
+                briefing = mailbox.ChildBriefing(options.interval_s, options.hotspots, self.options, is_launch=True)
+                self._mailbox = mailbox.hold(briefing)
+        if any_script and not self._has_framework:
+            self._loop.start()
 
     @property
     def has_profiled(self) -> bool:
-        return self._has_framework or self._script.hooks.run.rank is not None
+        return self._has_framework or self._has_started_runs or self._loop.hooks.run.rank is not None
 
     def hooks_for_env(self) -> Hooks | None:
-        if self._has_framework:
-            return None
-        self._script.notice_env()
-        return self._script.hooks
+        return None if self._has_framework else self._loop.hooks_for_env()
 
     def _notice_start(self, hooks: Hooks) -> None:
-        if hooks is not self._script.hooks:
+        if hooks is not self._loop.hooks:
             self.hand_over()
 
     def hand_over(self) -> None:
         """A framework, or a profiler of the script's own, does the training from now on."""
         self._has_framework = True
-        self._script.hooks.run.end("finished", drop=True)
+        self._loop.hand_over()
 
     def hooks_for(self, subject: object, is_fresh: bool) -> Hooks | None:
-        """Each model is a run, however often it trains. Under `--run-name`, one that is not fresh continues it."""
+        """Each model is a run, however often it trains."""
         self.hand_over()
         if get_ident() in running:
             return None
         if subject not in self._runs:
-            hooks = Hooks({})
-            is_named = hooks.run.options.run_dir == self._script.hooks.run.options.run_dir
-            if is_named and (is_fresh or not self._named_runs):
-                self._named_runs += 1
-                if self._named_runs > 1:
-                    hooks = Hooks(hooks.run.options.numbered(self._named_runs))
-            self._runs[subject] = hooks
+            self._runs[subject] = self._new_hooks(is_fresh)
         return self._runs[subject]
 
+    def _new_hooks(self, is_fresh: bool) -> Hooks:
+        """Under `--run-name`, a fresh model gets the next number, and any other continues the run of that name."""
+        hooks = Hooks({})
+        is_named = hooks.run.options.run_dir == self._loop.hooks.run.options.run_dir
+        if not is_named or (self._has_named_run and not is_fresh):
+            return hooks
+        self._has_named_run = True
+        number = next(self._numbers) if self._mailbox is None else self._mailbox.take_run_number()
+        return hooks if number == 1 else Hooks(hooks.run.options.numbered(number))
+
     def end(self, error: BaseException | None) -> None:
+        if Launch.current is not self:  # as in a forked child that runs on to the script's end
+            return
+        Launch.current = None
         self.patches.undo()
         on_start.remove(self._notice_start)
-        self._script.end(error)
+        self._loop.end(error)
         exits.end_open_runs(exits.status_after(error))
         self._hiding.undo()
+        if self._mailbox is not None:
+            self._has_started_runs = self._mailbox.has_runs()
+            mailbox.release(self._mailbox)

@@ -15,8 +15,9 @@ from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
+from rlprof_tracking.job.mailbox import Mailbox
 from rlprof_tracking.job.ranks import Ranks
-from rlprof_tracking.live import exits, pauses
+from rlprof_tracking.live import exits, fork_warning, pauses
 from rlprof_tracking.live.loop import Loop
 from rlprof_tracking.live.monitor import Monitor
 from rlprof_tracking.live.options import Options
@@ -46,7 +47,9 @@ class LiveRun:
         self.publisher = Publisher(options, self.faults)
         self.session: Session | None = None
         self.rank: int | None = None  #: known once something has been stored
-        self.on_tick: Callable[[], object] = lambda: None  #: called by the monitor
+        self.on_wake: Callable[[], object] = lambda: None  #: called by the monitor, a few times a second
+        self.on_new_thread: Callable[[], object] = lambda: None  #: called by a side thread before it becomes a member
+        self._is_asked_to_stop = False  # anything calls `should_stop`
         self.after_session: list[Callable[[], object]] = []
         self._experience = Experience()
         self._monitor: Monitor | None = None
@@ -81,9 +84,9 @@ class LiveRun:
             self._experience.is_warm = False
         self.session = Session(loop, timers, marked, self.options, self.clock, self._experience, self.faults)
         self.session.meter.on_warm.append(self.join_trackers)
-        self._monitor = Monitor(
-            self.session, self.clock, self.options.interval_s, bool(self.options.budget), self._tick, self.faults
-        )
+        interval_s = self.options.interval_s
+        has_budget = bool(self.options.budget)
+        self._monitor = Monitor(self.session, self.clock, interval_s, has_budget, self._tick, self.on_wake, self.faults)
         return self.session
 
     def start(self, provisional: bool) -> None:
@@ -126,13 +129,16 @@ class LiveRun:
 
     def _open(self, session: Session) -> None:
         self.rank = session.rank
+        if (mailbox := Mailbox.inherited()) is not None:
+            with contextlib.suppress(OSError):
+                mailbox.announce("run")
         if session.world_size > 1:
             self._ranks = Ranks(session.rank, session.world_size, self.faults)
         if self._ranks is not None and session.rank:
             self._ranks.send(session.report())
         else:
             if self._ranks is not None:
-                session.job.add_transport(self._ranks, has_roles=False)
+                session.job.add_transport(self._ranks)
             trackers = self._choose_trackers(session)
             self.publisher.open()
             self._experience.returns.restore(self.publisher.run.history.totals()[0].last_returns)
@@ -169,6 +175,7 @@ class LiveRun:
 
     def should_stop(self) -> bool:
         """Whether a budget or an alert asks training to end. Ranks must all ask equally often."""
+        self._is_asked_to_stop = True
         is_wanted = self.publisher.stop_wanted if self._ranks is None else self._ranks.should_stop()
         if not is_wanted:
             return False
@@ -189,7 +196,6 @@ class LiveRun:
         session = self.session
         if session is None:
             return
-        self.on_tick()
         if self.state in STORING:
             self._publish(session, is_urgent=is_asked_for)
         if self._is_publishing():
@@ -221,8 +227,10 @@ class LiveRun:
         waiting = list(meter.closed)
         unpublished_ns = meter.open_ns + sum(window.wall_ns for window in waiting)
         unpublished_steps = session.counts.open_steps() + sum(window.env_steps for window in waiting)
-        publisher.check_budget(unpublished_ns, unpublished_steps, self._unix_ms())
+        can_stop = self._is_asked_to_stop or not session.job.has_members
+        publisher.check_budget(unpublished_ns, unpublished_steps, self._unix_ms(), can_stop)
         if publisher.refresh(meter.warming_up, meter.open_ns):
+            session.job.call_for_reports(_MONITOR_WAIT_S / 4)
             meter.close_window(partial=True)
         meter.add_overhead(publisher.take_cpu_ns())
         if publisher.stop_wanted and self._ranks is not None:
@@ -265,6 +273,7 @@ class LiveRun:
                     self.after_session.pop()()
                 if self.state is not State.PAUSED:
                     self._exits.close()
+                    fork_warning.remove_filter()
                 self.publisher.restart_ns += self.clock.now_ns() - began_ns
 
     def _end_session(self, session: Session, status: str, drop: bool) -> None:
@@ -294,7 +303,7 @@ class LiveRun:
     def _store_the_end(self, session: Session, status: str, deadline: float) -> State:
         if self._ranks is not None and session.rank:
             self._publish(session, is_urgent=True)
-            self._ranks.close()
+            self._ranks.finish()
             return State.COMPLETE
         if self._ranks is not None:
             session.job.finish()  # in case the run was opened only now

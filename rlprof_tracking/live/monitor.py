@@ -28,7 +28,7 @@ Request = str | threading.Event | None
 class Monitor:
     """At each tick it polls the probes, closes the window if that is due, and calls `on_tick`.
 
-    That is told whether the tick was asked for.
+    That is told whether the tick was asked for. Between ticks it wakes a few times a second, and calls `on_wake`.
     """
 
     def __init__(
@@ -38,6 +38,7 @@ class Monitor:
         interval_s: float,
         has_budget: bool,
         on_tick: Callable[[bool], None],
+        on_wake: Callable[[], object],
         faults: Faults,
     ) -> None:
         self._session = session
@@ -46,6 +47,7 @@ class Monitor:
         self._interval_ns = round(interval_s * 1e9)
         self._has_budget = has_budget
         self._on_tick = on_tick
+        self._on_wake = on_wake
         self._faults = faults
         self._random = random.Random(0)
         # Unlike an Event, this may be used from a signal handler.
@@ -96,6 +98,9 @@ class Monitor:
                 request = self._requests.get(timeout=min(left_s, LOOK_EVERY_S))
             if suspensions is not None:
                 self._leave_out(suspensions)
+            if request != _STOP:
+                with self._faults.guard("follow the job"):
+                    self._on_wake()
         return request
 
     def _leave_out(self, suspensions: SuspensionWatch) -> None:
@@ -108,13 +113,20 @@ class Monitor:
                 self._meter.close_window(partial=True, slept_ns=slept_ns)
 
     def tick(self, is_asked_for: bool = False) -> None:
+        session = self._session
+        wait_s = min(_FETCH_WAIT_S, self._interval_ns / 1e9)
         if self._clock.now_ns() >= self._due_ns:
             if not is_asked_for:
-                self._session.envs.ask_for_fetch(min(_FETCH_WAIT_S, self._interval_ns / 1e9))
+                session.envs.ask_for_fetch(wait_s)
+            session.job.call_for_reports(wait_s)
             self._due_ns = self._clock.now_ns() + self._interval_ns
             self._meter.close_window()
-            self._session.follow_rewrites()
+            session.follow_rewrites()
         elif is_asked_for:
+            session.job.call_for_reports(wait_s)
             self._meter.close_window(partial=True)
+        elif session.waits_for_warm_members():
+            session.job.call_for_reports(wait_s)
+            self._meter.end_warmup()
         else:
             self._meter.poll()

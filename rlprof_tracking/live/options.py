@@ -74,6 +74,7 @@ class OptionArguments(TypedDict, total=False):
     device: Any
     gpu_trace: bool
     hotspots: bool
+    children: bool
     target_return: float | None
     alerts: str | Alert | Sequence[str | Alert] | None
     on_alert: Callable[[dict[str, Any]], object] | None
@@ -100,6 +101,7 @@ class Options:
     devices: tuple[str, ...] | None  #: `None`: find them; empty: the CPU
     gpu_trace: bool
     hotspots: bool
+    children: bool
     target_return: float | None
     alerts: tuple[Alert, ...]
     on_alert: Callable[[dict[str, Any]], object] | None
@@ -149,6 +151,7 @@ def check_options(arguments: Mapping[str, Any]) -> Options:
         devices=parse_devices(given.get("device", "auto")),
         gpu_trace=bool(typed("gpu_trace", int, "True or False")),
         hotspots=typed("hotspots", int, "True or False") != 0,
+        children=typed("children", int, "True or False") != 0,
         target_return=_target(given.get("target_return")),
         alerts=tuple(alert if isinstance(alert, Alert) else Alert(alert) for alert in alerts),
         on_alert=typed("on_alert", Callable, "callable"),

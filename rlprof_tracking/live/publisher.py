@@ -29,6 +29,7 @@ from rlprof_tracking.trackers.base import Tracker
 END_WAIT_S = 12.0
 #: After an error or a signal, the user's own emergency save may be waiting behind us.
 _HASTY_WAIT_S = 5.0
+_CANNOT_STOP = "training goes on, as other threads or processes step the envs; read should_stop to end it"
 
 
 def deadline_for(status: str) -> float:
@@ -237,11 +238,13 @@ class Publisher:
     def _keep_notes(self) -> None:
         self.run.meta.notes = list(dict.fromkeys([*self.run.meta.notes, *self.faults.notes]))
 
-    def check_budget(self, open_ns: int, open_steps: int, unix_ms: int) -> None:
+    def check_budget(self, open_ns: int, open_steps: int, unix_ms: int, can_stop: bool = True) -> None:
         """`open_ns` and `open_steps` are in no published window yet."""
         if self.run.meta.budget and not self.stop_wanted:
             step = sum(self._steps.values()) + open_steps
             if alert := self._budget.check(open_ns + self._held_ns(), step, unix_ms, self._feed.explain):
+                if not can_stop:
+                    alert["message"] = alert["message"].replace("stopping training", _CANNOT_STOP)
                 self.stop_wanted = True
                 self._alerts.notify(alert)
 

@@ -2,14 +2,19 @@
 
 from __future__ import annotations
 
+import os
 import sys
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
 from rlprof_tracking.analysis.gpu_busy import busy_by_phase
 from rlprof_tracking.analysis.gpu_fit import ReadingSums
+from rlprof_tracking.job.children import Children
+from rlprof_tracking.job.descendants import Descendants
+from rlprof_tracking.job.mailbox import ChildBriefing
 from rlprof_tracking.job.member import Briefing, Hardware, Report
 from rlprof_tracking.job.ranks import find_rank
+from rlprof_tracking.job.threads import Threads
 from rlprof_tracking.job.whole import Job
 from rlprof_tracking.live.loop import Loop
 from rlprof_tracking.live.options import Options
@@ -23,14 +28,16 @@ from rlprof_tracking.measure.envs.watched_env import EnvRecords
 from rlprof_tracking.measure.envs.workers import PoolSettings
 from rlprof_tracking.measure.gpu.gpus import Gpus
 from rlprof_tracking.measure.gpu.kineto import Tracer
-from rlprof_tracking.measure.memory import Memory
+from rlprof_tracking.measure.memory import Memory, Sharing
 from rlprof_tracking.measure.meter import Meter
 from rlprof_tracking.measure.patch.hiding import hide_patches
 from rlprof_tracking.measure.patch.patching import PatchSet
+from rlprof_tracking.measure.probe import Probe
 from rlprof_tracking.measure.returns import RecentReturns, Returns
 from rlprof_tracking.measure.sampler.hotspots import Hotspots
 from rlprof_tracking.measure.sampler.samples import SampleReader
 from rlprof_tracking.measure.sampler.sources import keep_source
+from rlprof_tracking.measure.sampler.waits import WaitsWithoutSampler, may_wait_in
 from rlprof_tracking.measure.stacks import frames_of, outwards, values_in_scope
 from rlprof_tracking.measure.step_axis import StepAxis
 from rlprof_tracking.measure.thread_times import ThreadClock, ThreadTimes
@@ -44,6 +51,7 @@ from rlprof_tracking.records.meta import RunMeta, plain_settings
 
 #: By then a loop has made its replay buffer.
 _BUFFER_SEARCH_AFTER_S = 1.0
+_MEMBERS_WARMUP_NS = 1_000_000_000
 
 
 @dataclass
@@ -52,6 +60,8 @@ class Experience:
 
     returns: RecentReturns = field(default_factory=RecentReturns)
     reader: SampleReader = field(default_factory=SampleReader)
+    descendants: Descendants = field(default_factory=Descendants)
+    sharing: Sharing = field(default_factory=Sharing)
     #: If the next session follows at once, as in a loop of short calls: how long the run has been measured,
     age_s: float = 0.0
     #: and whether it is past its warm-up.
@@ -100,35 +110,77 @@ class Session:
         """In an order in which each finds what it reads of the others."""
         clock = self._clock
         faults = self._faults
-        axis = StepAxis()
-        self.counts = Counts()
+        axis = self._axis = StepAxis()
+        self._reader = experience.reader
+        self.counts = Counts(self.stopwatch)
         self.returns = Returns(clock, self.counts, axis, experience.returns, options.target_return, faults)
         self.returns.is_for_owner = self.loop.is_member
         records = EnvRecords(self._timers, clock.now, self.counts, self.returns)
-        has_sampler = options.hotspots and clock.is_real
-        pool_settings = PoolSettings(self._cores, timer_cost_ns(clock), has_sampler)
+        self._has_sampler = options.hotspots and clock.is_real
+        pool_settings = PoolSettings(self._cores, timer_cost_ns(clock), self._has_sampler)
         self.envs = Envs(records, self.stopwatch, axis, pool_settings, faults)
         self.gpus = self._find_gpus(options)
-        briefing = Briefing(options.interval_s, options.hotspots, faults.note)
-        self.job = Job(self.hardware, self.world_size, briefing, self.returns, faults)
-        if self.loop.members is not None:
-            self.job.add_transport(self.loop.members, has_roles=True)
+        self._make_job(options, experience)
         # Neither a GPU's nor the workers' use of the device is known for so short an interval.
         self.timeline = TimelineSample(lambda: None if self.gpus.gpus or self.envs.pools else self._cores)
-        memory = Memory(self.envs.processes)
+        memory = Memory(lambda: [*self.envs.processes(), *self.job.processes()], experience.sharing)
         self.meter.add_probes(self.gpus, memory, self.envs, self.job, self.counts, axis, self.returns, self.timeline)
         self.meter.on_warm.append(self.envs.fetch)
         if clock.is_real and ThreadClock.exists():
             self.meter.add_probes(ThreadTimes())
-        self._hotspots = None
-        if has_sampler:
-            self._hotspots = Hotspots(self.stopwatch, self.envs, axis, experience.reader, experience.age_s, faults)
-            self.meter.add_probes(self._hotspots)
+        sampler = self._sampler_for(self.stopwatch, experience.age_s)
+        self._hotspots = sampler if isinstance(sampler, Hotspots) else None
+        self.meter.add_probes(sampler)
         if options.gpu_trace:
             self._add_tracer()
         if not experience.age_s:
             self._buffer_search_due_s = clock.now() + _BUFFER_SEARCH_AFTER_S
             self.stopwatch.tasks.append(self._look_for_buffer)
+
+    def _make_job(self, options: Options, experience: Experience) -> None:
+        loop = self.loop
+        has_children = options.children and self._clock.is_real and not loop.is_member
+        if experience.descendants.pid != os.getpid():  # the profiler was made before a fork
+            experience.descendants = Descendants()
+        descendants = experience.descendants if has_children else None
+        experience.descendants.has_other_ranks = self.world_size > 1
+        briefing = Briefing(options.interval_s, options.hotspots, self._faults.note)
+        job = self.job = Job(self.hardware, self.world_size, briefing, self.envs.records, descendants, self._faults)
+        self.meter.complete = job.complete
+        self.envs.on_pool = lambda pool: job.count_elsewhere(process.pid for process in pool.cpu.processes)
+        if options.devices is None:
+            self.gpus.others = lambda: [process.pid for process in job.processes()]
+        self.threads: Threads | None = None
+        if loop.members is not None:
+            job.add_transport(loop.members, has_driver=True)
+            return
+        if loop.is_hand_written or not loop.is_member:  # a framework knows the threads of its own actors
+            self.threads = Threads(self._timers, self._clock, self.hardware, self._side_probes, self._faults)
+        if self.threads is not None and not loop.is_member:
+            job.follow_threads(self.threads)
+        if has_children:
+            # For a child that is a whole training. Which tracker's run it could join, we cannot know.
+            own_run = {
+                "log_dir": options.run_dir.parent,
+                "trackers": [],
+                "tags": options.tags,
+                "verbose": options.verbose,
+            }
+            job.follow_children(Children(ChildBriefing(options.interval_s, options.hotspots, own_run, is_launch=False)))
+
+    def _sampler_for(self, stopwatch: Stopwatch, age_s: float) -> Probe:
+        waits = may_wait_in if self.loop.is_member and self.loop.is_hand_written else self.job.may_wait_in
+        if not self._has_sampler:
+            return WaitsWithoutSampler(waits) if self._clock.is_real else Probe()
+        hotspots = Hotspots(stopwatch, self.envs, self._axis, self._reader, age_s)
+        hotspots.may_wait_in = waits
+        return hotspots
+
+    def _side_probes(self, stopwatch: Stopwatch) -> list[Probe]:
+        sampler = self._sampler_for(stopwatch, age_s=0.0)
+        if isinstance(sampler, Hotspots):
+            sampler.marked = self._marked
+        return [sampler]
 
     def _find_gpus(self, options: Options) -> Gpus:
         devices = self.loop.devices if options.devices is None else options.devices
@@ -211,6 +263,30 @@ class Session:
     def has_started(self) -> bool:
         return self._timers.stopwatches.get(self.stopwatch.thread) is self.stopwatch
 
+    @property
+    def timers_patches(self) -> PatchSet:
+        return self._timers.patches
+
+    @property
+    def has_updated(self) -> bool:
+        """Whether any thread of this process has made an update."""
+        return self.stopwatch.has_updated or (self.threads is not None and self.threads.has_updated)
+
+    def forget_past(self) -> None:
+        """The run begins only now. What other members have reported is kept."""
+        if not self.job.has_runners:
+            with self.job.without_reports():
+                self.meter.forget_past()
+
+    def waits_for_warm_members(self) -> bool:
+        """Warm-up ends with this thread's first update. One that leaves the work to others may never make any."""
+        is_idle = not self.stopwatch.has_updated and not self.stopwatch.env_steps
+        return self.meter.warming_up and is_idle and self.job.has_members and self.meter.open_ns > _MEMBERS_WARMUP_NS
+
+    def is_evaluating(self) -> bool:
+        """Whether the calling thread is within the phase `eval`."""
+        return (self._timers.stopwatch() or self.stopwatch).section.place.in_evaluation
+
     def is_between_env_calls(self) -> bool:
         """Whether the caller is the training thread, at a moment at which it may use the envs' pipes."""
         place = self.stopwatch.section.place
@@ -237,11 +313,13 @@ class Session:
         finally:
             self.abandon()
             self.meter.stop()
+            if self.threads is not None:
+                self.threads.close()
 
     def abandon(self) -> None:
         """Only undo the patches. That is all that a forked child has to do."""
         if self.has_started:
-            del self._timers.stopwatches[self.stopwatch.thread]
+            self._timers.stopwatches.clear()
         while self.patch_sets:
             self.patch_sets.pop().undo()
 

@@ -23,6 +23,7 @@ def exit_at_a_step(hooks: Hooks, grace_s: float | None = None) -> None:
     if run.session is None or not can_stop or run.session.envs.records.before_step is not None:
         return
     records = run.session.envs.records
+    own_stopwatch = run.session.stopwatch
     wait_s = GRACE_S if grace_s is None else grace_s
     cause = "the budget is spent" if options.budget else "an alert asks training to end"
     unless = " unless it reads should_stop," if wait_s else ""
@@ -32,6 +33,9 @@ def exit_at_a_step(hooks: Hooks, grace_s: float | None = None) -> None:
 
     def exit_if_due() -> None:
         nonlocal due_s
+        stopwatch = hooks.timers.stopwatch()
+        if stopwatch is None or not (stopwatch is own_stopwatch or stopwatch.has_updated):
+            return  # whoever waits for this thread's steps would wait for good
         if not hooks.is_asked and run.should_stop():
             due_s = due_s or run.clock.now() + wait_s
             if run.clock.now() >= due_s:

@@ -11,19 +11,21 @@ from collections.abc import Callable
 
 from rlprof_tracking.measure.open_window import OpenWindow
 from rlprof_tracking.measure.probe import Probe
+from rlprof_tracking.measure.timing.stopwatch import Stopwatch
 
 
 class Counts(Probe):
-    """All are running totals, which only the training thread changes."""
+    """All are running totals."""
 
     name = "the counts of steps and updates"
     ours = False
 
-    def __init__(self) -> None:
+    def __init__(self, stopwatch: Stopwatch) -> None:
         self.script_steps: int | None = None
-        self.env_steps = 0  #: of watched envs
+        self.other_steps = 0  #: of watched envs, beyond those on the stopwatch; the job's members have made most
         self.envs_count = True
         self.levels: dict[str, Callable[[], float]] = {}  #: kept among the window's peaks, such as "buffer_bytes"
+        self._stopwatch = stopwatch
         self._added: Counter[str] = Counter()
         self._followed: dict[str, Callable[[], float]] = {}
         self._booked: Counter[str] = Counter()
@@ -57,7 +59,7 @@ class Counts(Probe):
     def steps(self) -> int:
         if self.script_steps is not None:
             return self.script_steps
-        return self.env_steps + self._total("env_steps")
+        return self._stopwatch.env_steps + self.other_steps + self._total("env_steps")
 
     @property
     def booked_steps(self) -> int:

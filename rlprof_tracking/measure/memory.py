@@ -1,11 +1,13 @@
-"""The memory of the process and its env workers."""
+"""The memory of the process and of those below it."""
 
 from __future__ import annotations
 
 import contextlib
 import re
+import statistics
 import sys
-from collections.abc import Callable, Iterable
+import time
+from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 
 import psutil
@@ -13,13 +15,16 @@ import psutil
 from rlprof_tracking.measure.open_window import OpenWindow
 from rlprof_tracking.measure.probe import Probe
 
+_SHARING_COST_SHARE = 0.002
+
 
 class Memory(Probe):
     name = "memory"
     ours = False
 
-    def __init__(self, workers: Callable[[], Iterable[psutil.Process]]) -> None:
-        self._workers = workers
+    def __init__(self, others: Callable[[], Iterable[psutil.Process]], sharing: Sharing) -> None:
+        self._others = others
+        self._sharing = sharing
         self._process = psutil.Process()
         self._peak_bytes = 0
 
@@ -34,15 +39,43 @@ class Memory(Probe):
         # The system's record also holds what came before the run, so it counts only once the run has broken it.
         if (record_bytes := peak_bytes()) > self._earlier_peak_bytes:
             self._peak_bytes = max(self._peak_bytes, record_bytes)
-        workers = []
-        for process in self._workers():
+        others = {}
+        for process in self._others():
             with contextlib.suppress(psutil.Error):
-                workers.append(process.memory_info())
-        workers_bytes = sum(worker.rss for worker in workers)
-        window.peak("host_memory_bytes", self._latest.rss + workers_bytes)
-        window.peak("host_peak_bytes", self._peak_bytes + workers_bytes)
+                others[process] = process.memory_info()
+        resident = {self._process: self._latest.rss, **{process: info.rss for process, info in others.items()}}
+        total_bytes = self._sharing.count_once(resident) if others else self._latest.rss
+        window.peak("host_memory_bytes", total_bytes)
+        window.peak("host_peak_bytes", total_bytes + self._peak_bytes - self._latest.rss)
         # An array that was made at the start takes resident memory as it is filled, but no more addresses.
-        window.peak("host_virtual_bytes", self._latest.vms + sum(worker.vms for worker in workers))
+        window.peak("host_virtual_bytes", self._latest.vms + sum(info.vms for info in others.values()))
+
+
+class Sharing:
+    """A page that several processes have, as after a fork, is in the resident size of each.
+
+    Linux can say how much is a process's fair part, but reads all its pages for that. So it is asked only now and then.
+    """
+
+    def __init__(self) -> None:
+        self._excess_bytes: dict[psutil.Process, int] = {}
+        self._due_s = 0.0
+
+    def count_once(self, resident: Mapping[psutil.Process, int]) -> int:
+        if time.monotonic() >= self._due_s and sys.platform == "linux":
+            began_s = time.thread_time()
+            self._ask(resident)
+            self._due_s = time.monotonic() + (time.thread_time() - began_s) / _SHARING_COST_SHARE
+        usual_bytes = statistics.median_low(self._excess_bytes.values() or [0])
+        excess = (min(self._excess_bytes.get(process, usual_bytes), size) for process, size in resident.items())
+        return sum(resident.values()) - sum(excess)
+
+    def _ask(self, processes: Iterable[psutil.Process]) -> None:
+        self._excess_bytes = {}
+        for process in processes:
+            with contextlib.suppress(psutil.Error):
+                info = process.memory_full_info()
+                self._excess_bytes[process] = max(info.rss - info.pss, 0)
 
 
 def peak_bytes() -> int:

@@ -27,6 +27,8 @@ class Meter:
         self.warming_up = True
         self.warmup_needs_update = True  #: otherwise it ends with the first span
         self.on_warm: list[Callable[[], object]] = []  #: called on the timed thread as warm-up ends
+        #: Adds what other members of the job have done to a window that has just closed.
+        self.complete: Callable[[Window], Window] = lambda window: window
         self._stopwatch = stopwatch
         self._clock = clock
         self._faults = faults
@@ -88,7 +90,10 @@ class Meter:
             self._tell_probes("close_window", window)
             window.start_ns -= slept_ns
             window.suspended_ns += slept_ns
-            self.closed.append(window.close(self.warming_up, partial))
+            closed = window.close(self.warming_up, partial)
+            with self._faults.guard("add the job's other members", note=True):
+                closed = self.complete(closed)
+            self.closed.append(closed)
 
     def leave_out(self, suspension: Suspension) -> None:
         """The process has just been continued. The window closes, so that the suspension lies at its very end."""
@@ -135,7 +140,11 @@ class Meter:
         with self._faults.guard("take a measurement"):
             for act in self.on_warm:
                 act()
-            with self._lock:
+            self.end_warmup()
+        return False
+
+    def end_warmup(self) -> None:
+        with self._lock:
+            if self.warming_up:
                 self.close_window(partial=True)
                 self.warming_up = False
-        return False

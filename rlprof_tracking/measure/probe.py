@@ -12,7 +12,7 @@ class Probe:
     The meter calls one method at a time, from any thread, and goes through the probes in the order of their adding.
     """
 
-    name: str  #: completes "could not measure ..."
+    name = "nothing"  #: completes "could not measure ..."
     ours = True  #: false if it runs the code of others, whose errors are no bugs of ours
 
     def start(self) -> None:

@@ -24,6 +24,7 @@ from rlprof_tracking.records.faults import Faults
 from rlprof_tracking.records.returns import EPISODES_IN_MEAN, LEAST_EPISODES, MAX_WINDOW_POINTS, ReturnPoint, thin
 
 _LARGEST = 1e50
+_JOINED_BATCHES = 32
 _NOT_FINITE = "some episodes' returns were NaN or infinite; they are left out of episode_return"
 
 
@@ -106,7 +107,12 @@ class Returns(Probe):
         return [self._batches.popleft() for _ in range(len(self._batches))]
 
     def take_for_owner(self) -> list[Episodes]:
-        return self._take() if self.is_for_owner else []
+        """The latest as they are, and the earlier ones joined, so that a report stays small."""
+        batches = self._take() if self.is_for_owner else []
+        earlier = batches[:-EPISODES_IN_MEAN]
+        size = len(earlier) // _JOINED_BATCHES + 1
+        joined = [_joined(earlier[start : start + size]) for start in range(0, len(earlier), size)]
+        return [*joined, *batches[-EPISODES_IN_MEAN:]]
 
     def close_window(self, window: OpenWindow) -> None:
         batches = [] if self.is_for_owner else self._take()
@@ -142,6 +148,11 @@ class Returns(Probe):
         rows = columns.T[is_in_spread | is_new_high].tolist()
         points = [ReturnPoint(round(offset), round(step), round(count), mean) for offset, step, count, mean in rows]
         return thin(points, MAX_WINDOW_POINTS, best_before, self._target)
+
+
+def _joined(batches: Sequence[Episodes]) -> Episodes:
+    _, _, sizes, numbers, totals = zip(*batches, strict=True)
+    return batches[-1]._replace(size=sum(sizes), numbers=sum(numbers), total=sum(totals))
 
 
 def _join_simultaneous(batches: Floats) -> tuple[Floats, ...]:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import ctypes
 import functools
 import os
 import threading
@@ -22,6 +23,8 @@ _BUSY_S = 0.05
 _BUSY_SHARE = 0.2
 #: Busy threads are counted in windows in which the training thread waits for a core this much of the time.
 _CONTENDED_SHARE = 0.1
+#: The GIL lies in the interpreter's static state, which is at most this large. A program's locks lie on the heap.
+_INTERPRETER_BYTES = 500_000
 
 
 class Spent(NamedTuple):
@@ -66,6 +69,19 @@ class ThreadClock:
         """Reading lets go of the GIL, so a thread that waited only for the caller is ready again by then."""
         state = self._file("stat").rpartition(b") ")[2][:1]
         return state in b"SD"
+
+    def waits_for_gil(self) -> bool:
+        """Of a blocked thread: whether the lock that it waits on is the interpreter's own."""
+        try:
+            _, address, *_ = self._file("syscall").split()
+        except (PermissionError, FileNotFoundError, ValueError):  # not every kernel says
+            return False
+        return 0 <= int(address, 16) - _interpreter_address() < _INTERPRETER_BYTES
+
+
+@functools.cache
+def _interpreter_address() -> int:
+    return ctypes.addressof(ctypes.c_char.in_dll(ctypes.pythonapi, "_PyRuntime"))
 
 
 class BusyThreads:

@@ -22,6 +22,7 @@ class Faults:
 
     def __init__(self) -> None:
         self.notes: list[str] = []
+        self.is_quiet = False  #: it keeps its notes, but warns of nothing
         self._warned: set[str] = set()
 
     def share(self, other: Faults) -> None:
@@ -32,7 +33,8 @@ class Faults:
     def warn(self, topic: str, message: str) -> None:
         if topic not in self._warned:
             self._warned.add(topic)
-            log_warning(message)
+            if not self.is_quiet:
+                log_warning(message)
 
     def warn_of(self, error: BaseException, topic: str, what: str, outlook: str = "") -> None:
         """One cause may strike at several boundaries, and one boundary again and again."""

@@ -19,7 +19,7 @@ WINDOW_KEYS = (
     "steps_per_s", "updates_per_s", "avg_util_pct", "idle_fraction_pct", "cpu_util_pct", "host_memory_mb",
     "avg_gpu_util_pct", "gpu_idle_fraction_pct", "gpu_memory_mb", "gpu_power_w", "profiler_overhead_pct",
     "env_step_p50_ms", "env_step_p99_ms", "env_step_max_ms", "waiting_pct", "cpu_contention_pct", "episode_return",
-    "slowdown_pct", "max_speedup", "tokens_per_s",
+    "slowdown_pct", "max_speedup", "tokens_per_s", "gpu_sm_active_pct",
     "ranks/idle_fraction_min_pct", "ranks/idle_fraction_max_pct", "ranks/steps_per_s_min", "ranks/steps_per_s_max",
 )  # fmt: skip
 
@@ -38,8 +38,10 @@ PHASE_FAMILIES = ("time_fraction_pct", "util_pct", "wasted_pct", "ranks/time_fra
 LAYER_FAMILY = "wrapper_overhead_ms"
 
 #: Figures of one window under "roles/<role>/", beside `time_fraction_pct/<phase>`.
-ROLE_KEYS = ("processes", "held_pct", "idle_fraction_pct", "gpu_idle_fraction_pct", "cpu_util_pct", "steps_per_s")
-ROLES = ("driver", "env_runner", "learner", "evaluator")
+ROLE_KEYS = (
+    "processes", "threads", "held_pct", "idle_fraction_pct", "gpu_idle_fraction_pct", "cpu_util_pct", "busy_cores",
+    "steps_per_s",
+)  # fmt: skip
 
 #: Stands for the phases whose utilisation cannot be told apart, under `wasted_pct`.
 UNRESOLVED = "unresolved"

@@ -59,6 +59,9 @@ class Window:
     phase_ns: Mapping[str, Count] = field(default_factory=dict)  #: in the order first seen; adds up to `wall_ns`
     phase_calls: Mapping[str, Count] = field(default_factory=dict)
     phase_cpu_ns: Mapping[str, Count] = field(default_factory=dict)
+    children_cpu_ns: Mapping[str, Count] = field(default_factory=dict)  #: the part of that which other processes used
+    #: By phase, the time in which it waited for another member of the job. The phase `wait` has nothing else.
+    waited_ns: Mapping[str, Count] = field(default_factory=dict)
     estimated_ns: Mapping[str, Count] = field(default_factory=dict)  #: by phase: what the sampler gave it
     #: The training thread was "running", "ready" without a core or "blocked"; nobody used "free_cores".
     thread_ns: Mapping[str, Count] = field(default_factory=dict)
@@ -69,6 +72,9 @@ class Window:
     worker_steps: Mapping[str, Count] = field(default_factory=dict)
     gpu_seen_ns: Mapping[str, Count] = field(default_factory=dict)  #: by GPU: time that readings cover
     gpu_busy_ns: Mapping[str, Count] = field(default_factory=dict)
+    #: By phase: the time that readings of the GPUs' SMs cover, and how much of it they were active. "" is any phase.
+    gpu_sm_seen_ns: Mapping[str, Count] = field(default_factory=dict)
+    gpu_sm_active_ns: Mapping[str, Count] = field(default_factory=dict)
     gpu_energy_mj: Mapping[str, Count] = field(default_factory=dict)
     gpu_fit: Mapping[str, Amount] = field(default_factory=dict)  #: see `analysis.gpu_fit`
     gpu_trace: Mapping[str, Count] = field(default_factory=dict)  #: see `analysis.gpu_phases`
@@ -83,7 +89,7 @@ class Window:
     trails: tuple[tuple[Trail, Count], ...] = ()
     stalls: tuple[Stall, ...] = ()
     alerts: tuple[Mapping[str, Any], ...] = ()
-    #: For a job's driver, the sums of its other processes. A part of its phase `wait` names the role that it waits for.
+    #: The sums of the job's other members. If "driver" is among them, a part of `wait` names the role waited for.
     roles: Mapping[str, Window] = field(default_factory=dict)
     held_ns: Mapping[str, Count] = field(default_factory=dict)  #: by role; never stored, see `analysis.roles`
 

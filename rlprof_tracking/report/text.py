@@ -101,13 +101,23 @@ def table(headings: Sequence[str], rows: Iterable[Sequence[object]], text_column
     return result
 
 
-ROLE_HEADINGS = ("longest work", "processes", "holds the job", "waits", "idle")
+ROLE_HEADINGS = ("longest work", "processes", "holds the job", "waits", "idle", "busy cores")
 
 
 def role_cells(role: Mapping[str, Any]) -> tuple[str, ...]:
     if role["processes"] is None:
-        return ABSENT, ABSENT, pct(role["held_pct"]), ABSENT, ABSENT
-    shares = {name: stats["time_fraction_pct"] for name, stats in role["phase_stats"].items()}
-    waits = shares.pop("wait", 0.0)
+        return ABSENT, ABSENT, pct(role["held_pct"]), ABSENT, ABSENT, ABSENT
+    shares = {name: stats["time_fraction_pct"] for name, stats in role["phase_stats"].items() if name != "wait"}
     longest = max(shares, key=shares.__getitem__, default=ABSENT)
-    return longest, f"{role['processes']:,}", pct(role["held_pct"]), pct(waits), pct(role["idle_fraction_pct"])
+    size = f"{role['processes']:,}"
+    if (role["threads"] or 0) > role["processes"]:
+        size += f" ({role['threads']:,} threads)"
+    cores = ABSENT if role["busy_cores"] is None else f"{role['busy_cores']:.1f}"
+    return (
+        longest,
+        size,
+        pct(role["held_pct"]),
+        pct(role["waits_for_others_pct"]),
+        pct(role["idle_fraction_pct"]),
+        cores,
+    )

@@ -22,7 +22,8 @@ def _attach(launch: Launch, lightning: ModuleType) -> None:
 
     launch.patches.everywhere(lightning.Trainer.fit, add_callback)
     launcher = sys.modules[f"{lightning.__name__}.strategies.launchers.subprocess_script"]
-    launch.patches.everywhere(launcher._basic_subprocess_cmd, lambda original: launch.command)
+    if launch.command:  # otherwise the ranks are followed as any children are
+        launch.patches.everywhere(launcher._basic_subprocess_cmd, lambda original: launch.command)
 
 
 register(Adapter(Library(("lightning", "pytorch_lightning"), has_training_loop=True), PACKAGES, _attach))

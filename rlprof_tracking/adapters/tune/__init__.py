@@ -66,4 +66,11 @@ def profile_trial(trainable: Any, options: Mapping[str, Any]) -> None:
         follow_unless_followed(launch, trainable)
 
 
-register(Adapter(Library(), ("ray.tune.callback",), _attach, with_defaults=with_trial_defaults))
+register(
+    Adapter(
+        Library(worker_modules=("ray._private.worker",)),
+        ("ray.tune.callback",),
+        _attach,
+        with_defaults=with_trial_defaults,
+    )
+)

@@ -46,7 +46,12 @@ def slow_reset(run: Steady) -> Iterator[Finding]:
 
 def serial_envs(run: Steady) -> Iterator[Finding]:
     env = run.figures.get("env")
-    if env is None or "roles" in run.figures or env["kind"] != "serial" or (n_envs := env["n_envs"] or 1) < 2:
+    if (
+        env is None
+        or run.figures.get("bottleneck_role")
+        or env["kind"] != "serial"
+        or (n_envs := env["n_envs"] or 1) < 2
+    ):
         return
     vector = run.meta.env.get("vector_layer")
     layer = next((layer for layer in env["wrappers"] if layer["name"] == vector), None)

@@ -8,6 +8,9 @@ from collections.abc import Iterator
 from rlprof_tracking.analysis.findings.base import Finding, Steady, speedup_without
 from rlprof_tracking.analysis.verdict import STARVED_PCT, competes_with_itself
 
+#: Below this activity of its SMs, a GPU that always runs a kernel is underused all the same.
+_FEW_SMS_PCT = 30.0
+
 
 def thread_oversubscription(run: Steady) -> Iterator[Finding]:
     yield from list(_torch_threads(run)) or _other_threads(run)
@@ -38,7 +41,7 @@ def _torch_threads(run: Steady) -> Iterator[Finding]:
     cores = run.meta.cores
     util = run.figures["cpu_util_pct"] or 0.0
     workers = run.meta.env.get("n_envs", 0) if run.meta.env.get("kind") == "subprocess" else 0
-    if not isinstance(threads, int) or threads < 2 or "roles" in run.figures:
+    if not isinstance(threads, int) or threads < 2 or run.figures.get("bottleneck_role"):
         return
     # On cores that others use too, each parallel operation waits for its last thread to get one.
     is_starved = (run.figures["cpu_contention_pct"] or 0) >= 40 and run.share_pct("update") >= 60
@@ -84,9 +87,17 @@ def worker_threads(run: Steady) -> Iterator[Finding]:
 def gpu_underused(run: Steady) -> Iterator[Finding]:
     util = run.figures.get("avg_gpu_util_pct")
     phase = run.figures["bottleneck_phase"]
-    if util is None or util >= 55 or phase is None:
+    active = run.figures.get("gpu_sm_active_pct")
+    if util is None or phase is None:
         return
     share = run.share_pct(phase)
+    if util >= 55:
+        if active is not None and active < _FEW_SMS_PCT:
+            seen = f"After warm-up a kernel runs {util:.0f} % of the time, but the GPU's SMs are {active:.0f} % active."
+            fix = "Its kernels are small, or only wait for other ranks: use larger batches, and even out the ranks."
+            evidence = {"avg_gpu_util_pct": util, "gpu_sm_active_pct": active, "time_fraction_pct": share}
+            yield Finding("gpu_underused", phase, evidence, seen, fix, None)
+        return
     if phase in ("update", "inference"):
         fix = "Its kernels are too small to fill the time between launches: use more envs or larger batches."
     else:

@@ -7,13 +7,14 @@ from collections.abc import Iterator
 from typing import Any
 
 from rlprof_tracking.analysis.findings.base import Finding, Steady, short, spare_cores, speedup_without
-from rlprof_tracking.analysis.roles import busy_share
+from rlprof_tracking.analysis.work import busy_share
 
 _MORE_CORES = "Add cores, as these have none to spare, and then runners, up to $count."
 
 
 def _role(run: Steady, name: str) -> dict[str, Any]:
-    role: dict[str, Any] = run.figures.get("roles", {}).get(name, {"held_pct": 0.0})
+    roles = run.figures["roles"] if run.figures.get("bottleneck_role") else {}
+    role: dict[str, Any] = roles.get(name, {"held_pct": 0.0})
     return role
 
 
@@ -43,9 +44,12 @@ def slow_sampling(run: Steady) -> Iterator[Finding]:
         fix = run.advice("few_envs_per_runner", "Step more envs in each runner: $count.", count=4 * envs)
         yield Finding("few_envs_per_runner", "env_runner", evidence, seen, fix, speedup_without(held * per_call / 2))
     else:
-        doubled = 2 * (role["processes"] or 1)
+        doubled = 2 * (role["threads"] or 1)
         fix = run.advice("few_runners", "Double the runners, to $count.", count=doubled)
-        if spare_cores(run) < 0.6 and (role["cpu_util_pct"] or 0) > 50 * busy_share(window):
+        is_computing = (role["cpu_util_pct"] or 0) + (role["cpu_contention_pct"] or 0) > 50 * busy_share(window)
+        if is_computing and (role["threads"] or 1) > (role["processes"] or 1):
+            fix = "Run the runners in processes: as threads they take turns at Python's lock."
+        elif is_computing and spare_cores(run) < 0.6:
             fix = run.advice("few_runners_and_cores", _MORE_CORES, count=doubled)
         yield Finding("few_runners", "env_runner", evidence, seen, fix, speedup_without(held / 2))
 
@@ -70,9 +74,9 @@ def slow_learner(run: Steady) -> Iterator[Finding]:
 def idle_runners(run: Steady) -> Iterator[Finding]:
     """Fewer runners gain no speed, but cost less."""
     role = _role(run, "env_runner")
-    count = role.get("processes") or 0
+    count = role.get("threads") or 0
     held = role["held_pct"]
-    if count >= 2 and (waiting := _share_pct(role, "wait")) >= 75 and held <= 25:
+    if count >= 2 and (waiting := role["waits_for_others_pct"]) >= 75 and held <= 25:
         seen = f"{count} env runners wait {waiting:.0f} % of their time."
         seen += f" Half as many would slow the job by at most {held:.0f} %."
         fix = run.advice("idle_runners", "Rent fewer runners: $count.", count=math.ceil(count / 2))
@@ -87,4 +91,12 @@ def slow_weight_sync(run: Steady) -> Iterator[Finding]:
         yield Finding("slow_weight_sync", "weight_sync", evidence, seen, fix, speedup_without(share), ("weight_sync",))
 
 
-RULES = (slow_sampling, slow_learner, idle_runners, slow_weight_sync)
+def slow_inference_server(run: Steady) -> Iterator[Finding]:
+    if (held := _role(run, "inference_server")["held_pct"]) >= 50:
+        seen = f"The job waits for its inference server {held:.0f} % of the time."
+        fix = "Let it serve larger batches, from more envs in each runner, or run a second one."
+        gain = speedup_without(held / 2)
+        yield Finding("slow_inference_server", "inference_server", {"held_pct": held}, seen, fix, gain)
+
+
+RULES = (slow_sampling, slow_inference_server, slow_learner, idle_runners, slow_weight_sync)

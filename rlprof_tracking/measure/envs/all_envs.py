@@ -5,7 +5,7 @@ from __future__ import annotations
 import itertools
 import threading
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import psutil
@@ -31,7 +31,7 @@ _MAX_DESCRIPTIONS = 64
 
 
 class Envs(Probe):
-    """Envs are watched, and their workers asked, on the training thread."""
+    """Any thread may have an env watched. Workers are asked only for the envs of the run's own thread, and on it."""
 
     name = "the envs"
 
@@ -40,6 +40,7 @@ class Envs(Probe):
     ) -> None:
         self.records = records
         self.pools: list[WorkerPool] = []
+        self.on_pool: Callable[[WorkerPool], object] = lambda pool: None
         self.base_packages: frozenset[str] = frozenset()  #: in which the base envs are defined
         self._stopwatch = stopwatch
         self._axis = axis
@@ -50,6 +51,7 @@ class Envs(Probe):
         self._gone: deque[object] = deque()  # the references of envs that were closed or dropped
         self._descriptions: dict[object, Description] = {}
         self._suspensions: deque[Suspension] = deque(maxlen=16)
+        self._lock = threading.RLock()  # side threads add envs too
         self._fetched = threading.Event()
         self._fetch_due_s = records.now() + _FETCH_GAP_S
         self._swap_check_due_s = 0.0
@@ -59,7 +61,7 @@ class Envs(Probe):
 
     def watch(self, env: Any, only_step: bool = False, is_read: bool = True) -> WatchedEnv | None:
         """`WatchedEnv` explains the arguments. With `only_step`, no other thread is using the env now."""
-        with self._faults.guard(f"watch {type(env).__name__}", ours=False, note=True):
+        with self._faults.guard(f"watch {type(env).__name__}", ours=False, note=True), self._lock:
             env = layers.stepping_layer(env)
             return self.find(env) or self._add(env, only_step, is_read)
         return None
@@ -78,7 +80,7 @@ class Envs(Probe):
     def references(self) -> list[Reference]:
         """To the envs that are neither closed nor dropped."""
         gone = set(map(id, self._gone))
-        envs = [watched.env() for key, watched in self._watched.items() if key not in gone]
+        envs = [watched.env() for key, watched in self._watched.copy().items() if key not in gone]
         return [refer_to(env) for env in envs if env is not None]
 
     def _add(self, env: Any, only_step: bool, is_read: bool) -> WatchedEnv:
@@ -96,7 +98,7 @@ class Envs(Probe):
 
     def _pool_for(self, env: Any) -> WorkerPool | None:
         vector_env = layers.pool_of(env)
-        if vector_env is None:
+        if vector_env is None or threading.get_ident() != self._stopwatch.thread:
             return None
         pool = next((pool for pool in self.pools if pool.env() is vector_env), None)
         if pool is None:
@@ -104,6 +106,7 @@ class Envs(Probe):
             number = next(number for number in itertools.count(1) if number not in taken)
             pool = WorkerPool(vector_env, number, self._stopwatch.thread, self._settings, self._faults)
             self.pools = [*self.pools, pool]
+            self.on_pool(pool)
         return pool
 
     def _learn_layers(self, watched: WatchedEnv) -> None:
@@ -178,8 +181,10 @@ class Envs(Probe):
 
     # For the window
 
-    def take_samples(self) -> list[Sample]:
-        return [sample for pool in self.pools for sample in pool.take_samples()]
+    def take_samples(self, thread: int) -> list[Sample]:
+        """Those of the workers for which that thread has waited."""
+        pools = self.pools if thread == self._stopwatch.thread else []
+        return [sample for pool in pools for sample in pool.take_samples()]
 
     def processes(self) -> Iterator[psutil.Process]:
         return (process for pool in self.pools for process in pool.cpu.processes)
@@ -190,15 +195,12 @@ class Envs(Probe):
 
     def add_lap(self, window: OpenWindow, lap: Lap) -> None:
         self._suspensions += lap.suspensions
-        made = self.records.log.take()
-        is_step = made.kinds == calls.STEP
-        window.env_calls += int(is_step.sum())
-        self._axis.add_calls(made.starts_ns[is_step])
+        made = calls.take_calls(self._stopwatch.env_calls)
+        self._axis.add_calls(made.starts_ns[made.kinds == calls.STEP])
         for pool in self.pools:
             pool.add_lap(lap)
-        if is_step.any() and not any(pool.gives_step_times for pool in self.pools):
-            _, reset_ns = made.work_in_each(*lap.intervals.of_phase("env_reset"))
-            window.add_step_times((made.lengths_ns(self._suspensions) - reset_ns)[is_step].clip(0))
+        with_step_times = not any(pool.gives_step_times for pool in self.pools)
+        calls.add_calls(window, made, self._suspensions, lap, with_step_times)
 
     def close_window(self, window: OpenWindow) -> None:
         self._settle_guesses(window)
@@ -220,7 +222,7 @@ class Envs(Probe):
         records.unsure_steps -= steps
         episodes = [records.unsure_returns.pop() for _ in range(len(records.unsure_returns))]
         if not records.has_trained:
-            records.counts.env_steps += steps
+            records.counts.other_steps += steps
             for values, time_ns in episodes:
                 records.returns.add_from_env(values, time_ns)
 

@@ -7,8 +7,11 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from rlprof_tracking.measure.open_window import OpenWindow
+from rlprof_tracking.measure.probe import Probe
 from rlprof_tracking.measure.timing.cpu_use import Floats, Ints
-from rlprof_tracking.measure.timing.laps import Suspension, lengths_without
+from rlprof_tracking.measure.timing.laps import Lap, Suspension, lengths_without
+from rlprof_tracking.measure.timing.stopwatch import Stopwatch
 
 # The kinds of calls.
 STEP = 0.0  #: of training
@@ -40,12 +43,36 @@ class Calls:
         return whole_ns.astype(np.float64), awaited_ns.astype(np.float64)
 
 
-class CallLog(list[float]):
-    """The start, the end and the kind of each call in turn. The training thread adds to it."""
+def take_calls(log: list[float]) -> Calls:
+    """Remove and return those in a log, which has the start, the end and the kind of each. Any thread may do that."""
+    taken = log[:]
+    del log[: len(taken)]
+    starts_s, ends_s, kinds = np.array(taken).reshape(-1, 3).T
+    return Calls(np.rint(starts_s * 1e9).astype(np.int64), np.rint(ends_s * 1e9).astype(np.int64), kinds)
 
-    def take(self) -> Calls:
-        """Remove and return the calls so far. Any thread may do that."""
-        taken = self[:]
-        del self[: len(taken)]
-        starts_s, ends_s, kinds = np.array(taken).reshape(-1, 3).T
-        return Calls(np.rint(starts_s * 1e9).astype(np.int64), np.rint(ends_s * 1e9).astype(np.int64), kinds)
+
+def add_calls(
+    window: OpenWindow, made: Calls, suspensions: Iterable[Suspension], lap: Lap, with_step_times: bool
+) -> None:
+    is_step = made.kinds == STEP
+    window.env_calls += int(is_step.sum())
+    if is_step.any() and with_step_times:
+        _, reset_ns = made.work_in_each(*lap.intervals.of_phase("env_reset"))
+        window.add_step_times((made.lengths_ns(suspensions) - reset_ns)[is_step].clip(0))
+
+
+class EnvCalls(Probe):
+    """For a side thread. `Envs` does this, and more, for the thread that has the run."""
+
+    name = "a thread's env steps"
+
+    def __init__(self, stopwatch: Stopwatch) -> None:
+        self._stopwatch = stopwatch
+        self._booked_steps = 0
+
+    def add_lap(self, window: OpenWindow, lap: Lap) -> None:
+        add_calls(window, take_calls(self._stopwatch.env_calls), (), lap, with_step_times=True)
+
+    def close_window(self, window: OpenWindow) -> None:
+        window.env_steps = self._stopwatch.env_steps - self._booked_steps
+        self._booked_steps += window.env_steps

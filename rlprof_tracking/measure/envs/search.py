@@ -9,12 +9,20 @@ from types import FunctionType, GeneratorType, MethodType, ModuleType
 from typing import Any
 
 from rlprof_tracking.measure.envs.layers import is_env
-from rlprof_tracking.measure.patch.attributes import held_values
+from rlprof_tracking.measure.patch.attributes import held_values, is_plain_object, own
 from rlprof_tracking.measure.stacks import outwards, variables_of
 
 _MAX_DEPTH = 4
 _MAX_OBJECTS = 5000
 _MAX_ITEMS = 64  # larger containers hold data
+_WORKER_DEPTH = 3  # a list, a worker in it, and the worker's process
+_WORKERS = (
+    ("multiprocessing.process", "BaseProcess"),
+    ("multiprocessing.connection", "_ConnectionBase"),
+    ("multiprocessing.pool", "Pool"),
+    ("concurrent.futures", "Executor"),
+    ("subprocess", "Popen"),
+)
 
 
 def find_envs(holders: Iterable[object], skip: Iterable[object] = ()) -> list[Any]:
@@ -34,6 +42,21 @@ def find_envs(holders: Iterable[object], skip: Iterable[object] = ()) -> list[An
         elif depth < _MAX_DEPTH:
             queue.extend((child, depth + 1) for child in _children(item))
     return envs
+
+
+def workers_of(layers: Iterable[object]) -> set[int | None]:
+    """The ids of the processes that an env's layers hold, as a hand-made vector env does. `None` stands for any."""
+    classes = (getattr(sys.modules.get(module), name, None) for module, name in _WORKERS)
+    kinds = tuple(filter(None, classes))
+    level = list(layers)
+    for _ in range(_WORKER_DEPTH):
+        containers = [item for item in level if isinstance(item, (list, tuple))]
+        level = [child for item in level if is_plain_object(item) for child in held_values(item)]
+        level += [container[0] for container in containers if container]
+        if workers := [item for item in level if issubclass(type(item), kinds)]:
+            return {own(worker, "pid") if type(worker).__name__ == "Popen" else None for worker in workers}
+        del level[_MAX_OBJECTS // 10 :]
+    return set()
 
 
 def has_action_space(env: object) -> bool:

@@ -10,6 +10,7 @@ from typing import Any
 from rlprof_tracking.measure.counts import Counts
 from rlprof_tracking.measure.envs import calls, layers
 from rlprof_tracking.measure.envs.evaluation import EvaluationGuess, is_held_for_evaluation
+from rlprof_tracking.measure.envs.search import workers_of
 from rlprof_tracking.measure.envs.timed_env import TimedEnv, method_with_results, step_span
 from rlprof_tracking.measure.envs.workers import WorkerPool
 from rlprof_tracking.measure.patch.attributes import has_method
@@ -44,7 +45,8 @@ class EnvRecords:
     returns: Returns
     guess: EvaluationGuess | None = None  #: for a loop that may not mark its evaluations
     before_step: Callable[[], object] | None = None  #: called outside the timers
-    log: calls.CallLog = field(default_factory=calls.CallLog)
+    #: The processes to which watched envs hand their steps, as `workers_of` gives them. Their steps are the same ones.
+    workers: set[int | None] = field(default_factory=set)
     counts_steps: bool = False
     has_trained: bool = False
     guessed_evaluation_s: float = 0.0
@@ -76,6 +78,7 @@ class WatchedEnv:
         self.pool = pool
         self.n_envs = layers.count_envs(layers.first_stack(env))
         self.timed = TimedEnv(env, records.timers, sums_rewards=is_read and pool is None)
+        self._workers = workers_of(layers.first_stack(env)) if pool is None else set()
         self._records = records
         self._steps_in_call = self.n_envs if is_read else 0
         self._is_held_for_evaluation: bool | None = None
@@ -104,7 +107,8 @@ class WatchedEnv:
         records = self._records
         records.counts_steps = True
         if self._use is Use.TRAINING and records.counts.envs_count:
-            records.counts.env_steps += count
+            if (stopwatch := records.timers.stopwatch()) is not None:
+                stopwatch.env_steps += count
         elif self._use is Use.UNSURE and records.counts.envs_count:
             records.unsure_steps += count
 
@@ -150,7 +154,7 @@ class WatchedEnv:
         steps = self._steps_in_call if kind == calls.STEP else 0
 
         def step(original: Original, /, *args: Any, **kwargs: Any) -> Any:
-            stopwatch = records.timers.stopwatch()
+            stopwatch = records.timers.stopwatch() or self._adopt_thread()
             if stopwatch is None:
                 return original(*args, **kwargs)
             place = stopwatch.section.place
@@ -164,7 +168,9 @@ class WatchedEnv:
             result = self._call(
                 stopwatch, self._use, kind if is_counted else calls.IGNORED, timed, original, args, kwargs
             )
-            if steps:
+            if self._use is Use.TRAINING and records.counts.envs_count:
+                stopwatch.env_steps += steps
+            elif steps:
                 self.add_steps(steps)
             if self.timed.ended or self.timed.cut:
                 self._take_returns()
@@ -172,10 +178,15 @@ class WatchedEnv:
 
         return step
 
+    def _adopt_thread(self) -> Stopwatch | None:
+        is_anothers_worker = None in self._records.workers and not self._workers
+        return None if is_anothers_worker else self._records.timers.adopt()
+
     def _begin_use(self, stopwatch: Stopwatch) -> None:
         self._use = self._judge(stopwatch)
         self._records.has_trained |= self._use is Use.TRAINING
-        if self.pool is not None:
+        self._records.workers |= self._workers
+        if self.pool is not None and stopwatch.thread == self.pool.thread:
             self.pool.make_contact()
 
     def _reset_patch(self) -> Around:
@@ -183,7 +194,12 @@ class WatchedEnv:
 
         def reset(original: Original, /, *args: Any, **kwargs: Any) -> Any:
             stopwatch = self._records.timers.stopwatch()
-            if stopwatch is None or stopwatch.section.place.in_step or stopwatch.section.place.in_reset:
+            if stopwatch is None:
+                result = timed(original, *args, **kwargs)
+                self._take_returns(wanted=False)
+                self._use = None
+                return result
+            if stopwatch.section.place.in_step or stopwatch.section.place.in_reset:
                 return timed(original, *args, **kwargs)
             use = self._judge(stopwatch)
             # An evaluation that takes the env over interrupts an episode of training, but does not end it.
@@ -216,7 +232,7 @@ class WatchedEnv:
         else:
             result = timed(original, *args, **kwargs)
         entry = (max(began_s, stopwatch.tasks_ended_s), stopwatch.since_s, kind)
-        records.log.extend(entry)
+        stopwatch.env_calls.extend(entry)
         if self.pool is not None and self.pool.is_in_contact:
             self.pool.log.extend(entry)
         return result

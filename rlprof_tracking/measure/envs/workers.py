@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 
 from rlprof_tracking.measure import libraries
 from rlprof_tracking.measure.envs import worker_link
-from rlprof_tracking.measure.envs.calls import CallLog
+from rlprof_tracking.measure.envs.calls import take_calls
 from rlprof_tracking.measure.envs.description import Description
 from rlprof_tracking.measure.envs.layers import layer_names, pool_class
 from rlprof_tracking.measure.envs.worker_cpu import WorkerCpu
@@ -50,11 +50,11 @@ class WorkerPool:
         self.number = number
         self.size = len(env.processes)
         self.description = Description(self.size, [()])  #: of the watched env; the workers add their layers to it
-        self.log = CallLog()  #: the trainer's calls since the last fetch
+        self.log: list[float] = []  #: the trainer's calls since the last fetch
         self.cpu = WorkerCpu(process.pid for process in env.processes)
         self.is_in_contact = False
         self._may_contact = True
-        self._thread = thread
+        self.thread = thread
         self._settings = settings
         self._faults = faults
         self._outer_layers: tuple[str, ...] = ()  # class names, in this process
@@ -74,7 +74,7 @@ class WorkerPool:
     # Knowing that the pipes are ours to use
 
     def _guard_use(self, original: Original, /, *args: Any, **kwargs: Any) -> Any:
-        if self._may_contact and threading.get_ident() != self._thread:
+        if self._may_contact and threading.get_ident() != self.thread:
             self._leave_alone(_LEFT_ALONE)
         return original(*args, **kwargs)
 
@@ -96,7 +96,7 @@ class WorkerPool:
     def _close(self, original: Original, env: object, /, *args: Any, **kwargs: Any) -> Any:
         # With `terminate` or `timeout`, the caller expects workers that may never answer.
         is_plain = not args and not any(kwargs.values())
-        self.release(ask=is_plain and threading.get_ident() == self._thread)
+        self.release(ask=is_plain and threading.get_ident() == self.thread)
         return original(env, *args, **kwargs)
 
     def release(self, ask: bool) -> None:
@@ -140,7 +140,7 @@ class WorkerPool:
         self.description.stacks = [self._outer_layers + stack for stack in inner_stacks]
         self.description.env_id = answers[0].env_id
         self.cpu.our_thread = answers[0].our_thread
-        self._fetched.append(Fetched(self.log.take(), answers))
+        self._fetched.append(Fetched(take_calls(self.log), answers))
         for answer in answers:
             self._samples += answer.samples
         if is_last:

@@ -41,6 +41,7 @@ class Gpus(Probe):
         self, devices: Sequence[str], discover: bool, faults: Faults, add_readings: AddReadings, now_ns: int
     ) -> None:
         self.gpus: list[Gpu] = []
+        self.others: Callable[[], Sequence[int]] = tuple  #: gives the ids of the job's other processes
         self._discover = discover
         self._faults = faults
         self._add_readings = add_readings
@@ -48,6 +49,8 @@ class Gpus(Probe):
         self._polled_ns = now_ns
         self._memory_due_ns = now_ns
         self._sharing_due_ns = now_ns
+        self._others_due_ns = now_ns
+        self._sm_readings: list[tuple[int, int, float]] = []  # from when, until when, and the active share
         self._energy_mj: dict[str, int | None] = {}
         self._readings: list[tuple[float, float]] = []
         # The last seconds before this lap: some times, and how long each phase had taken by each.
@@ -70,10 +73,29 @@ class Gpus(Probe):
             if device not in self._energy_mj:
                 from rlprof_tracking.measure.gpu.nvml import Gpu
 
-                gpu = Gpu(device)
-                self._energy_mj[device] = gpu.energy_mj()
-                self.gpus = [*self.gpus, gpu]
-                self._note_problem(gpu)
+                self._add(Gpu(device))
+
+    def _add(self, gpu: Gpu) -> None:
+        """A card that was found through a child gives way when this process uses it too."""
+        self._energy_mj[gpu.device] = gpu.energy_mj()
+        same = [other for other in self.gpus if other.facts.get("uuid", other) == gpu.facts.get("uuid")]
+        self.gpus = [*(other for other in self.gpus if other not in same), gpu]
+        for other in same:
+            other.close()
+        self._note_problem(gpu)
+
+    def _find_those_of_others(self, now_ns: int) -> None:
+        """Listing a card's processes takes milliseconds, so it is done less often as the run ages."""
+        if now_ns < self._others_due_ns or not (pids := self.others()):
+            return
+        from rlprof_tracking.measure.gpu.nvml import used_by
+
+        self._others_due_ns = now_ns + min(max((now_ns - self._origin_ns) // 4, _MEMORY_CHECK_NS), _SHARING_CHECK_NS)
+        found = used_by(pids, known=[gpu.facts.get("uuid") for gpu in self.gpus])
+        if found is None:
+            self.others = tuple
+        for gpu in found or ():
+            self._add(gpu)
 
     def _note_problem(self, gpu: Gpu) -> None:
         if gpu.problem:
@@ -83,6 +105,7 @@ class Gpus(Probe):
         if not self.gpus or now_ns >= self._memory_due_ns:
             self._check_memory(window, now_ns)
         covered = min(now_ns - self._polled_ns, _MAX_COVERED_NS)
+        self._read_sms(now_ns)
         self._polled_ns = now_ns
         utils = []
         for gpu in self.gpus:
@@ -96,9 +119,25 @@ class Gpus(Probe):
         if utils:
             self._readings.append(((now_ns - self._origin_ns) / 1e9, sum(utils) / len(utils)))
 
+    def _read_sms(self, now_ns: int) -> None:
+        readings = (gpu.sm_activity.read(now_ns) for gpu in self.gpus if gpu.sm_activity is not None)
+        self._sm_readings += [(reading[0], now_ns, reading[1]) for reading in readings if reading is not None]
+
+    def _book_sms(self, window: OpenWindow, lap: Lap) -> None:
+        """A reading that lies within one interval counts for its phase."""
+        intervals = lap.intervals
+        for start_ns, end_ns, share in self._sm_readings:
+            first, last = intervals.edges_ns.searchsorted([start_ns, end_ns - 1], side="right") - 1
+            is_in_one = 0 <= first == last < len(intervals.phases)
+            phase = intervals.names[intervals.phases[first]] if is_in_one else ""
+            window.gpu_sm_seen_ns[phase] += end_ns - start_ns
+            window.gpu_sm_active_ns[phase] += (end_ns - start_ns) * share
+        self._sm_readings = []
+
     def _check_memory(self, window: OpenWindow, now_ns: int) -> None:
         self._memory_due_ns = now_ns + _MEMORY_CHECK_NS
         self._find_more()
+        self._find_those_of_others(now_ns)
         memory = [used for used in (gpu.memory_bytes() for gpu in self.gpus) if used is not None]
         if memory:
             window.peak("gpu_memory_bytes", max(memory))
@@ -122,6 +161,7 @@ class Gpus(Probe):
         """Fit the readings so far against the phases of the time that they cover."""
         if not self.gpus:
             return
+        self._book_sms(window, lap)
         times_s, spent_s = self._spent_by_phase(lap)
         recent = times_s >= times_s[-1] - _HISTORY_S
         self._earlier_s = times_s[recent]

@@ -26,10 +26,6 @@ _SIGEV_THREAD_ID = 4
 _TIMER_ABSTIME = 1
 _Times = ctypes.c_long * 4  # the interval and the expiry, each as seconds and ns
 
-_SIGNAL_TAKEN = "the program handles SIGURG itself"
-_WAKEUP_TAKEN = "the program listens to signals through a wake-up descriptor, as asyncio's signal handlers do"
-_DEBUGGED = "a debugger would step into the sampler"
-
 #: Wake-up descriptors that are ours, and so do not mind hearing of every sample.
 own_wakeup_fds: set[int] = set()
 
@@ -54,7 +50,7 @@ class CpuTimer:
 
     Args:
         clock: The main thread's CPU clock.
-        on_lost: Told why, if the timer cannot run or has to give way.
+        on_lost: Called if the timer cannot run or has to give way.
     """
 
     def __init__(
@@ -62,28 +58,42 @@ class CpuTimer:
         clock: int,
         listener: threading.Thread,
         on_due: Callable[[Iterable[FrameType]], None],
-        on_lost: Callable[[str], None],
+        on_lost: Callable[[], None],
     ) -> None:
         self.on_due = on_due
         self._on_lost = on_lost
         self._ids: list[ctypes.c_void_p] = []
-        if reason := _obstacle() or self._create(clock, listener):
-            self.give_way(reason)
-        else:
+        if self._create(clock, listener):
             _handler.add(self)
+        else:
+            self.give_way()
+
+    @staticmethod
+    def is_possible() -> bool:
+        """Whether the calling thread may have one."""
+        if not is_main_thread():  # Python handles signals only there
+            return False
+        if not _handler.is_installed() and native_action(signal.SIGURG)[0]:  # the program handles the signal itself
+            return False
+        if type(getattr(sys.gettrace(), "__self__", None)).__module__.endswith(("pdb", "bdb", "debugger")):
+            return False  # a debugger would step into the sampler
+        if (descriptor := _set_wakeup_fd(-1)) != -1:  # there is no other way to read it
+            _set_wakeup_fd(descriptor, warn_on_full_buffer=descriptor not in own_wakeup_fds)
+        return descriptor in (-1, *own_wakeup_fds)
 
     @property
     def is_on(self) -> bool:
         return bool(self._ids)
 
-    def _create(self, clock: int, listener: threading.Thread) -> str | None:
-        for thread in (threading.main_thread(), listener):
-            event = _SignalEvent(None, signal.SIGURG, _SIGEV_THREAD_ID, thread.native_id)
+    def _create(self, clock: int, listener: threading.Thread) -> bool:
+        # After a raw fork, the id that Python keeps of the main thread is still the parent's.
+        for thread_id in (threading.get_native_id(), listener.native_id):
+            event = _SignalEvent(None, signal.SIGURG, _SIGEV_THREAD_ID, thread_id)
             made = ctypes.c_void_p()
             if _librt().timer_create(clock, ctypes.byref(event), ctypes.byref(made)):
-                return "the system gave no CPU timer"
+                return False
             self._ids.append(made)
-        return None
+        return True
 
     def set(self, cpu_ns: int) -> None:
         """Fire once, when the clock reads `cpu_ns`."""
@@ -91,9 +101,9 @@ class CpuTimer:
         for made in self._ids:
             _librt().timer_settime(made, _TIMER_ABSTIME, times, None)
 
-    def give_way(self, reason: str) -> None:
+    def give_way(self) -> None:
         self.close()
-        self._on_lost(reason)
+        self._on_lost()
 
     def close(self) -> None:
         ids = self._ids
@@ -109,18 +119,6 @@ class CpuTimer:
 
 def is_in_handler(frames: Iterable[FrameType]) -> bool:
     return any(frame.f_code is _Handler._handle.__code__ for frame in frames)
-
-
-def _obstacle() -> str | None:
-    if not is_main_thread():
-        return "training runs outside the main thread, and Python handles signals only there"
-    if not _handler.is_installed() and native_action(signal.SIGURG)[0]:
-        return _SIGNAL_TAKEN
-    if type(getattr(sys.gettrace(), "__self__", None)).__module__.endswith(("pdb", "bdb", "debugger")):
-        return _DEBUGGED
-    if (descriptor := _set_wakeup_fd(-1)) != -1:  # there is no other way to read it
-        _set_wakeup_fd(descriptor, warn_on_full_buffer=descriptor not in own_wakeup_fds)
-    return None if descriptor in (-1, *own_wakeup_fds) else _WAKEUP_TAKEN
 
 
 class _Handler:
@@ -160,25 +158,25 @@ class _Handler:
         if not self._timers and self.is_installed():
             unpatched(signal.signal)(signal.SIGURG, signal.SIG_DFL)
 
-    def _give_way(self, reason: str) -> None:
+    def _give_way(self) -> None:
         for timer in self._timers:
-            timer.give_way(reason)
+            timer.give_way()
 
     def _set_handler(self, original: Original, number: int, handler: object) -> Any:
         if number == signal.SIGURG:
             if handler in (signal.SIG_DFL, self._handle):  # a framework may put back all the handlers that it found
                 return signal.SIG_DFL
-            self._give_way(_SIGNAL_TAKEN)
+            self._give_way()
         return original(number, handler)
 
     def _set_wakeup_fd(self, descriptor: int, /, **options: bool) -> int:
         """Our signals would fill a descriptor that is not being read, and the program's own would then be lost."""
         if descriptor not in (-1, *own_wakeup_fds):
-            self._give_way(_WAKEUP_TAKEN)
+            self._give_way()
         return _set_wakeup_fd(descriptor, **options)
 
     def _debug(self, original: Original, /, *args: Any, **kwargs: Any) -> Any:
-        self._give_way(_DEBUGGED)
+        self._give_way()
         return original(*args, **kwargs)
 
     def forget_in_child(self) -> None:

@@ -6,7 +6,7 @@ Timers say how long a phase, a part or a layer took. The samples in it only divi
 from __future__ import annotations
 
 from collections import Counter, defaultdict
-from collections.abc import Container, Iterable, Sequence
+from collections.abc import Callable, Container, Iterable, Sequence
 
 import numpy as np
 
@@ -18,10 +18,10 @@ from rlprof_tracking.measure.sampler.frames import make_trail, stack_text
 from rlprof_tracking.measure.sampler.samples import Sample, SampleReader
 from rlprof_tracking.measure.sampler.sampling import Sampler, ThreadState
 from rlprof_tracking.measure.sampler.stalls import LongWait, StallFinder
+from rlprof_tracking.measure.sampler.waits import waits_for_another
 from rlprof_tracking.measure.step_axis import StepAxis
 from rlprof_tracking.measure.timing.laps import Lap
 from rlprof_tracking.measure.timing.stopwatch import Stopwatch
-from rlprof_tracking.records.faults import Faults
 from rlprof_tracking.records.trails import COMPILING_AGAIN, Stall, Trail, longest
 
 #: A window stores its largest trails, and the rest add up until they are among the largest. The first and the last
@@ -46,17 +46,17 @@ class Hotspots(Probe):
 
     name = "hotspots"
 
-    def __init__(
-        self, stopwatch: Stopwatch, envs: Envs, axis: StepAxis, reader: SampleReader, age_s: float, faults: Faults
-    ) -> None:
-        self.sampler = Sampler(stopwatch, self._note_gap)
+    def __init__(self, stopwatch: Stopwatch, envs: Envs, axis: StepAxis, reader: SampleReader, age_s: float) -> None:
+        self.sampler = Sampler(stopwatch)
         #: For a loop whose phases are to be estimated, those that it marks itself.
         self.marked: Container[str] | None = None
+        #: Whether a wait in this phase may be one for another member of the job.
+        self.may_wait_in: Callable[[str], bool] = lambda phase: False
         self._envs = envs
+        self._thread = stopwatch.thread
         self._axis = axis
         self._reader = reader
         self._age_s = age_s
-        self._faults = faults
         self._estimator = Estimator(lambda frame: reader.frames.source_of(frame))
         self._stalls = StallFinder()
         self._last_stall: Stall | None = None
@@ -68,12 +68,7 @@ class Hotspots(Probe):
         self._windows = 0
         self._hurried_at = -_CALM_WINDOWS
         self._pace = 0.0
-        self._sees_cpu = True
         self._is_last = False
-
-    def _note_gap(self, reason: str) -> None:
-        self._sees_cpu = False
-        self._faults.note(f"hotspots and estimated phases leave out time on a CPU: {reason}", quietly=True)
 
     def start(self) -> None:
         self.sampler.start(self._age_s)
@@ -92,15 +87,16 @@ class Hotspots(Probe):
 
     def add_lap(self, window: OpenWindow, lap: Lap) -> None:
         own = self._reader.read(self.sampler.take(), self._envs.base_packages)
-        from_workers = self._envs.take_samples()
+        from_workers = self._envs.take_samples(self._thread)
         if self.marked is not None:
             self._learn_the_loop(own, lap)
         steps_ended_ns, _ = lap.intervals.of_phase("env_step")
         for sample in (*own, *from_workers):
-            if sample.state is not ThreadState.UNKNOWN:
-                trail = self._trail(sample)
-                trail = self._compilations.mark(trail, sample, int(steps_ended_ns.searchsorted(sample.time_ns)))
-                self._weights[sample.place.phase, trail.part][trail] += round(sample.weight_ns)
+            trail = self._trail(sample)
+            trail = self._compilations.mark(trail, sample, int(steps_ended_ns.searchsorted(sample.time_ns)))
+            if self._is_wait(sample, trail):
+                trail = trail._replace(phase="wait", waiting=True)
+            self._weights[sample.place.phase, trail.part][trail] += round(sample.weight_ns)
         self._compilations.steps_before += len(steps_ended_ns)
         window.stalls += [self._stall(wait, from_workers, own) for wait in self._stalls.find(lap.intervals)]
 
@@ -131,6 +127,10 @@ class Hotspots(Probe):
         part = sample.place.layer or sample.place.part or ""
         return make_trail(sample.frames, sample.line, self._phase(sample), part, sample.state is ThreadState.WAITING)
 
+    def _is_wait(self, sample: Sample, trail: Trail) -> bool:
+        phase = "other" if sample.state is ThreadState.WAITING_FOR_GIL else trail.phase
+        return self.may_wait_in(phase) and waits_for_another(sample)
+
     def _stall(self, wait: LongWait, *sources: Sequence[Sample]) -> Stall:
         """With the stack on which most of it went, from the first source that saw it."""
         stall = Stall(wait.length_ns, wait.start_ns, 0, wait.phase, ())
@@ -148,18 +148,18 @@ class Hotspots(Probe):
         weights = self._take_weights()
         times_ns = {scope: _time_in(window, *scope) for scope in weights}
         for scope, trails in weights.items():
-            shares = divide(times_ns[scope], trails, fills_it=self._sees_cpu)
+            shares = divide(times_ns[scope], trails)
             self._held.update(shares)
             if scope[0] == "other":
                 _move_estimates(window, shares)
+            elif waited_ns := sum(time for trail, time in shares.items() if trail.phase == "wait" != scope[0]):
+                window.waited_ns[scope[0]] += waited_ns
         self._store(window)
         self._follow_pace(window)
 
     def _take_weights(self) -> dict[Scope, Counter[Trail]]:
         sampled = {scope: trails for scope, trails in self._weights.items() if trails.total()}
         self._weights = defaultdict(Counter)
-        if not self._sees_cpu:
-            return sampled
         # A scope that no sample has met in this window is divided as it last was. Set-up and imports do not recur.
         earlier = dict(self._latest)
         for scope, trails in sampled.items():
@@ -206,10 +206,9 @@ class _Compilations:
         return trail._replace(calls=(*trail.calls, COMPILING_AGAIN)) if self._counts[line] > 2 else trail
 
 
-def divide(time_ns: float, weights: Counter[Trail], fills_it: bool) -> Counter[Trail]:
-    """A scope's time among its trails. Samples that cover only the waits never stand for more than they saw."""
-    total_ns = weights.total() if fills_it else max(weights.total(), time_ns)
-    scale = time_ns / max(total_ns, 1)
+def divide(time_ns: float, weights: Counter[Trail]) -> Counter[Trail]:
+    """A scope's time among its trails."""
+    scale = time_ns / max(weights.total(), 1)
     return Counter({trail: round(weight * scale) for trail, weight in weights.items()})
 
 

@@ -1,6 +1,7 @@
 """Takes the samples of one thread: by a CPU timer while it runs, and from a second thread while it is blocked.
 
 A second thread alone would be wrong. It gets the GIL where the loop lets go of it, so it never sees plain Python.
+A thread that can have no CPU timer is left to `outside`, which forces the GIL from it.
 """
 
 from __future__ import annotations
@@ -15,11 +16,12 @@ import signal
 import threading
 import time
 from collections import deque
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from itertools import chain, islice
 from types import FrameType
 from typing import Any, NamedTuple
 
+from rlprof_tracking.measure.sampler import outside
 from rlprof_tracking.measure.sampler.cpu_timer import CpuTimer, is_in_handler
 from rlprof_tracking.measure.stacks import frames_of
 from rlprof_tracking.measure.thread_times import Spent, ThreadClock
@@ -55,7 +57,10 @@ class ThreadState(enum.Enum):
     COLLECTING = enum.auto()  #: the same, after a full garbage collection
     IN_NATIVE_CODE = enum.auto()  #: on a CPU, in code that had let go of the GIL
     WAITING = enum.auto()
-    UNKNOWN = enum.auto()  #: not blocked, wherever it let go of the GIL; good for nothing but stalls
+    WAITING_FOR_GIL = enum.auto()  #: neither computing nor blocked by its own code
+
+
+_BLOCKED = (ThreadState.WAITING, ThreadState.WAITING_FOR_GIL)
 
 
 class RawSample(NamedTuple):
@@ -72,20 +77,23 @@ def gap_at(age_s: float) -> float:
 
 
 def reweigh(samples: list[RawSample], spent: Spent, longest_look_gap_s: float) -> list[RawSample]:
-    """Spread the time without a core over the samples on a CPU, and make the waits add up to the time blocked."""
-    waits_ns = [sample.weight_ns for sample in samples if sample.state is ThreadState.WAITING]
+    """Make the waits add up to the time blocked, and the other samples to the time on a CPU or ready for one."""
+    waits_ns = [sample.weight_ns for sample in samples if sample.state in _BLOCKED]
+    others_ns = [sample.weight_ns for sample in samples if sample.state not in _BLOCKED]
     # Time that a virtual machine loses to its host looks like waiting too, but no look meets it.
     blocked_ns = min(spent.blocked, len(waits_ns) * longest_look_gap_s * 1e9)
-    scales = {ThreadState.WAITING: blocked_ns / max(sum(waits_ns), 1), ThreadState.UNKNOWN: 1.0}
-    on_cpu = 1 + spent.ready / max(spent.running, 1)
-    return [sample._replace(weight_ns=sample.weight_ns * scales.get(sample.state, on_cpu)) for sample in samples]
+    wait_scale = blocked_ns / max(sum(waits_ns), 1)
+    other_scale = (spent.running + spent.ready) / max(sum(others_ns), 1)
+    return [
+        sample._replace(weight_ns=sample.weight_ns * (wait_scale if sample.state in _BLOCKED else other_scale))
+        for sample in samples
+    ]
 
 
 class Sampler:
     """Samples the thread that starts it, which is that of the stopwatch.
 
     Args:
-        on_gap: Told why time on a CPU is not sampled.
         peers: With so many processes that do the same, each needs fewer samples.
         only_in_spans: Outside all spans no stack is read.
     """
@@ -93,12 +101,10 @@ class Sampler:
     def __init__(
         self,
         stopwatch: Stopwatch,
-        on_gap: Callable[[str], None] = lambda reason: None,
         peers: int = 1,
         only_in_spans: bool = False,
     ) -> None:
         self._stopwatch = stopwatch
-        self._on_gap = on_gap
         self._peers = peers
         self._only_in_spans = only_in_spans
         self._samples: deque[RawSample] = deque(maxlen=_MAX_SAMPLES)
@@ -115,13 +121,13 @@ class Sampler:
         self._waits_matter = True
 
     @property
-    def sees_cpu(self) -> bool:
+    def _has_timer(self) -> bool:
         return self._timer is not None and self._timer.is_on
 
     @property
     def watcher_id(self) -> int | None:
         """The system's id of the second thread, once it has started."""
-        return self._watcher.native_id
+        return self._watcher.native_id if self._has_timer else outside.watcher.native_id
 
     def start(self, age_s: float = 0.0) -> None:
         """`age_s` is how long the loop has been sampled before."""
@@ -129,19 +135,23 @@ class Sampler:
         if ThreadClock.exists():
             self._clock = ThreadClock()
             self._spent = self._clock.read()
-        self._watcher.start()
-        if self._clock is None:
-            self._on_gap("that needs Linux, as does sampling waits")
+        if self._clock is None or not CpuTimer.is_possible():
+            outside.watcher.add(self)
             return
-        self._timer = CpuTimer(self._clock.cpu_clock, self._watcher, self._take_due, self._on_gap)
-        self._due_ns = self._spent.running + round(self._gap_s() * 1e9 * self._random.random())
+        self._watcher.start()
+        self._timer = CpuTimer(self._clock.cpu_clock, self._watcher, self._take_due, self._lose_timer)
+        self._due_ns = self._spent.running + round(self.gap_s() * 1e9 * self._random.random())
         self._timer.set(self._due_ns)
+
+    def _lose_timer(self) -> None:
+        outside.watcher.add(self)
 
     def hurry(self) -> None:
         """Sample as often as at the start, since the loop has changed."""
         self._born_s = time.perf_counter()
 
     def stop(self) -> None:
+        outside.watcher.remove(self)
         if self._timer is not None:
             self._timer.close()
         with self._stopping:
@@ -153,19 +163,21 @@ class Sampler:
 
     def take(self) -> list[RawSample]:
         samples = [self._samples.popleft() for _ in range(len(self._samples))]
-        spent = Spent(1, 0, 0)
-        with contextlib.suppress(OSError):  # the thread has ended
-            if self._clock is not None:
-                total = self._clock.read()
-                spent = total.since(self._spent)
-                self._spent = total
-        return reweigh(samples, spent, longest_look_gap_s=2 * self._stall_gap_s())
+        if self._clock is None:
+            return samples
+        try:
+            total = self._clock.read()
+        except OSError:  # the thread has ended
+            return samples
+        spent = total.since(self._spent)
+        self._spent = total
+        return reweigh(samples, spent, longest_look_gap_s=2 * self._stall_gap_s() if self._has_timer else 1e9)
 
-    def _gap_s(self) -> float:
+    def gap_s(self) -> float:
         return gap_at(time.perf_counter() - self._born_s) * self._peers
 
     def _stall_gap_s(self) -> float:
-        return max(_STALL_GAP_S, 2 * self._gap_s() / self._peers)
+        return max(_STALL_GAP_S, 2 * self.gap_s() / self._peers)
 
     def _sample(self, frames: Iterable[FrameType], weight_ns: float, state: ThreadState) -> RawSample:
         """No frame is kept, since it would keep the loop's variables alive."""
@@ -184,7 +196,7 @@ class Sampler:
             late_ns = time.clock_gettime_ns(self._clock.cpu_clock) - self._due_ns
             if late_ns >= 0:
                 # One long call gives one sample, which stands for all that were due meanwhile.
-                gap_ns = round(self._gap_s() * 1e9)
+                gap_ns = round(self.gap_s() * 1e9)
                 missed_ns = late_ns - late_ns % gap_ns
                 self._due_ns += missed_ns + round(gap_ns * (0.5 + self._random.random()))
                 if late_ns > _LONG_CALL_NS and self._has_just_collected():
@@ -203,9 +215,8 @@ class Sampler:
     # The second thread
 
     def _watch(self) -> None:
-        if self._clock is not None:
-            # Leaving `sigtimedwait`, this thread would take a pending Ctrl-C, and the main thread would sleep on.
-            signal.pthread_sigmask(signal.SIG_BLOCK, _ALL_SIGNALS)
+        # Leaving `sigtimedwait`, this thread would take a pending Ctrl-C, and the main thread would sleep on.
+        signal.pthread_sigmask(signal.SIG_BLOCK, _ALL_SIGNALS)
         with contextlib.suppress(OSError):  # the sampled thread has ended
             self._watch_until_stopped()
         self._stopped.wait()
@@ -214,9 +225,9 @@ class Sampler:
 
     def _watch_until_stopped(self) -> None:
         looked_s = judged_s = time.perf_counter()
-        judged = self._spent if self._clock else Spent(0, 0, 0)
-        while not self._stopped.is_set():
-            gap_s = min(self._gap_s() if self._waits_matter else math.inf, self._stall_gap_s())
+        judged = self._spent
+        while not self._stopped.is_set() and (self._timer is None or self._has_timer):
+            gap_s = min(self.gap_s() if self._waits_matter else math.inf, self._stall_gap_s())
             look_s = time.perf_counter() + gap_s * self._random.uniform(0.6, 1.4)
             if self._sleep_until(look_s):
                 now_s = time.perf_counter()
@@ -231,7 +242,7 @@ class Sampler:
 
     def _sleep_until(self, look_s: float) -> bool:
         """Returns whether the look is still wanted."""
-        while self.sees_cpu and (left_s := look_s - time.perf_counter()) > 0:
+        while self._has_timer and (left_s := look_s - time.perf_counter()) > 0:
             due_ns = self._due_ns
             if signal.sigtimedwait([signal.SIGURG], left_s) is None:
                 return True
@@ -248,8 +259,20 @@ class Sampler:
             self._take_due(frames, ThreadState.IN_NATIVE_CODE)
 
     def _look(self, gap_s: float, is_late: bool) -> None:
-        sample = self._sample(frames_of(self._stopwatch.thread), gap_s * 1e9, ThreadState.WAITING)
-        if self._clock is not None and self._clock.is_blocked():
-            self._samples.append(sample._replace(weight_ns=sample.weight_ns * _LATE_WEIGHT) if is_late else sample)
-        elif not self.sees_cpu:
-            self._samples.append(sample._replace(state=ThreadState.UNKNOWN))
+        weight_ns = gap_s * 1e9 * (_LATE_WEIGHT if is_late else 1)
+        sample = self._sample(frames_of(self._stopwatch.thread), weight_ns, ThreadState.WAITING)
+        if (state := self._blocked_state()) is not None:
+            self._samples.append(sample._replace(state=state))
+
+    def _blocked_state(self) -> ThreadState | None:
+        if self._clock is None or not self._clock.is_blocked():
+            return None
+        return ThreadState.WAITING_FOR_GIL if self._clock.waits_for_gil() else ThreadState.WAITING
+
+    # Without a timer
+
+    def look_from_outside(self, weight_ns: float) -> None:
+        sample = self._sample(frames_of(self._stopwatch.thread), weight_ns, ThreadState.IN_PYTHON)
+        with contextlib.suppress(OSError):  # the thread has ended, and a later one has its id
+            sample = sample._replace(state=self._blocked_state() or sample.state)
+        self._samples.append(sample)

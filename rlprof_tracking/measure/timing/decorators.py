@@ -106,7 +106,7 @@ class Suspendable(AbstractContextManager[None]):
         self._other_phases: list[Any] = []  # its own while it is suspended, and the caller's while it runs
 
     def __enter__(self) -> None:
-        stopwatch = self._timers.stopwatch()
+        stopwatch = self._timers.stopwatch() or self._timers.adopt()
         if stopwatch is None:
             return
         self._caller = stopwatch.section

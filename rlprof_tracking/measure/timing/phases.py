@@ -77,7 +77,7 @@ class Phase:
         self._span = span
 
     def __enter__(self) -> None:
-        stopwatch = self._timers.stopwatches.get(get_ident())
+        stopwatch = self._timers.stopwatches.get(get_ident()) or self._timers.adopt()
         if stopwatch is None:
             return
         block = _OpenPhase(self, _OpenPhase.close)

@@ -58,8 +58,8 @@ class Stopwatch:
 
     __slots__ = (
         "_lapped", "_lapped_s", "_log", "_long_intervals", "_now", "_own_work", "_sections", "_task_gap_s",
-        "_tasks_due_s", "awaiting", "has_updated", "open_phases", "root", "section", "since_s", "tasks",
-        "tasks_ended_s", "thread",
+        "_tasks_due_s", "awaiting", "env_calls", "env_steps", "has_updated", "open_phases", "root", "section",
+        "since_s", "tasks", "tasks_ended_s", "thread",
     )  # fmt: skip
 
     def __init__(self, clock: Clock, task_gap_s: float = 0.5) -> None:
@@ -68,6 +68,8 @@ class Stopwatch:
         self.section = self.root
         self.since_s = 0.0  #: when the thread last switched
         self.has_updated = False
+        self.env_steps = 0  #: of training, that the thread has made in watched envs
+        self.env_calls: list[float] = []  #: see `envs.calls`
         self.tasks: list[Task] = []
         self.tasks_ended_s = 0.0
         self.open_phases: list[Any] = []  #: the `with` blocks that are open: see `phases`

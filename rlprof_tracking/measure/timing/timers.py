@@ -15,12 +15,18 @@ from rlprof_tracking.measure.timing.spans import Span
 from rlprof_tracking.measure.timing.stopwatch import Stopwatch
 
 
+def no_stopwatch() -> Stopwatch | None:
+    return None
+
+
 class Timers:
     """Makes the timers of one profiler. They do nothing in a thread that has no stopwatch."""
 
     def __init__(self) -> None:
         self.stopwatches: dict[int, Stopwatch] = {}  #: by thread
         self.patches = PatchSet()
+        #: Called when a thread without a stopwatch does RL work. It may give that thread one.
+        self.adopt: Callable[[], Stopwatch | None] = no_stopwatch
 
     def stopwatch(self) -> Stopwatch | None:
         """That of the calling thread."""
@@ -32,7 +38,7 @@ class Timers:
 
         def timed(original: Original, /, *args: Any, **kwargs: Any) -> Any:
             stopwatch = find_stopwatch(get_ident())
-            if stopwatch is None:
+            if stopwatch is None and (not span.updates or (stopwatch := self.adopt()) is None):
                 return original(*args, **kwargs)
             outer = stopwatch.section
             try:

@@ -1,0 +1,128 @@
+"""The transport of side threads. They share the timers of their process, and each has a stopwatch of its own."""
+
+from __future__ import annotations
+
+import sys
+import threading
+import time
+from collections.abc import Callable
+from dataclasses import replace
+
+from rlprof_tracking.job.member import Hardware, Member, News, Report, RoleSoFar, Transport
+from rlprof_tracking.measure.clock import Clock
+from rlprof_tracking.measure.envs.calls import EnvCalls
+from rlprof_tracking.measure.meter import Meter
+from rlprof_tracking.measure.probe import Probe
+from rlprof_tracking.measure.thread_times import ThreadClock
+from rlprof_tracking.measure.timing.stopwatch import Stopwatch
+from rlprof_tracking.measure.timing.timers import Timers
+from rlprof_tracking.records.faults import Faults
+
+#: Makes the probes that a side thread gets beyond its timers.
+MoreProbes = Callable[[Stopwatch], list[Probe]]
+
+
+class _SideThread:
+    """Made on that thread. A later thread that gets the same id goes on with it, so short threads cost little."""
+
+    def __init__(self, name: str, clock: Clock, more_probes: MoreProbes, faults: Faults) -> None:
+        self.name = name
+        self.role = RoleSoFar()
+        self.knows_cpu = ThreadClock.exists()
+        self.stopwatch = Stopwatch(replace(clock, cpu_ns=_own_cpu_clock()) if clock.is_real else clock)
+        self.meter = Meter(self.stopwatch, clock, faults)
+        self.meter.warming_up = False
+        self.meter.add_probes(EnvCalls(self.stopwatch), *more_probes(self.stopwatch))
+        self.meter.start()
+
+
+def _own_cpu_clock() -> Callable[[], int]:
+    """That of the calling thread, which any thread may read. It stands still once the thread has ended."""
+    if not ThreadClock.exists():
+        return lambda: 0
+    clock_id = ThreadClock().cpu_clock
+    latest_ns = 0
+
+    def read() -> int:
+        nonlocal latest_ns
+        try:  # noqa: SIM105  (it is called at changes of phase)
+            latest_ns = time.clock_gettime_ns(clock_id)
+        except OSError:
+            pass
+        return latest_ns
+
+    return read
+
+
+class Threads(Transport):
+    is_local = True
+
+    def __init__(
+        self, timers: Timers, clock: Clock, hardware: Callable[[], Hardware], more_probes: MoreProbes, faults: Faults
+    ) -> None:
+        self.has_had_any = False
+        self._timers = timers
+        self._clock = clock
+        self._hardware = hardware
+        self._more_probes = more_probes
+        self._faults = faults
+        self._threads: dict[int, _SideThread] = {}
+        self._leaving: list[_SideThread] = []
+        self._count = 0
+        self._is_closed = False
+        self._lock = threading.RLock()
+
+    def adopt(self) -> Stopwatch | None:
+        """Make the calling thread a member."""
+        with self._lock:
+            if self._is_closed:
+                return None
+            self._count += 1
+            thread = _SideThread(f"thread {self._count}", self._clock, self._more_probes, self._faults)
+            self._threads[thread.stopwatch.thread] = thread
+            self._timers.stopwatches[thread.stopwatch.thread] = thread.stopwatch
+            self.has_had_any = True
+            return thread.stopwatch
+
+    @property
+    def has_updated(self) -> bool:
+        return any(thread.stopwatch.has_updated for thread in list(self._threads.values()))
+
+    def let_go(self, thread_id: int) -> None:
+        """Of one that has ended, or that begins a run of its own."""
+        with self._lock:
+            if (thread := self._threads.pop(thread_id, None)) is not None:
+                self._timers.stopwatches.pop(thread_id, None)
+                thread.meter.close_window(is_last=True)
+                thread.meter.stop()
+                self._leaving.append(thread)
+
+    def close_windows(self) -> None:
+        """With the owner's."""
+        with self._lock:
+            alive = sys._current_frames().keys() if self._threads else ()
+            for thread_id, thread in list(self._threads.items()):
+                if thread_id in alive:
+                    thread.meter.close_window()
+                else:
+                    self.let_go(thread_id)
+
+    def fetch(self, is_last: bool) -> News:
+        with self._lock:
+            for thread_id in list(self._threads) if is_last else ():
+                self.let_go(thread_id)
+            self._is_closed |= is_last
+            threads = [*self._threads.values(), *self._leaving]
+            self._leaving = []
+            return dict(map(self._report, threads))
+
+    def _report(self, thread: _SideThread) -> tuple[Member, Report | None]:
+        closed = thread.meter.closed
+        windows = tuple(closed.popleft() for _ in range(len(closed)))
+        if not thread.knows_cpu:
+            windows = tuple(replace(window, phase_cpu_ns={}) for window in windows)
+        member = Member(thread.role.after(windows), thread.name)
+        return member, Report(windows, self._hardware(), {}, [], is_thread=True) if windows else None
+
+    def close(self) -> None:
+        self.fetch(is_last=True)

@@ -1,0 +1,153 @@
+"""What a child process measures for the run of its job. It stores nothing, prints nothing and waits for nobody.
+
+It begins with the child's first RL work. Its monitor sees when the owner wants reports, and posts them to the mailbox.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import threading
+from dataclasses import replace
+from typing import Any, NoReturn
+
+from rlprof_tracking.job.mailbox import ChildBriefing, Mailbox
+from rlprof_tracking.job.member import Member, RoleSoFar, encode_reports
+from rlprof_tracking.live import exits
+from rlprof_tracking.live.hooks import Hooks
+from rlprof_tracking.live.loop import Loop
+from rlprof_tracking.live.options import OptionArguments
+from rlprof_tracking.live.session import Session
+from rlprof_tracking.measure import libraries
+from rlprof_tracking.measure.stacks import frames_of
+from rlprof_tracking.measure.suspensions import LOOK_EVERY_S
+from rlprof_tracking.measure.timing.stopwatch import Section
+
+#: Its windows close when the owner asks, so its own interval hardly matters.
+_INTERVAL_S = 600
+#: When nobody has asked for so many of the owner's windows, and for at least this long, the run is taken to be over.
+_UNASKED_WINDOWS = 5
+_UNASKED_S = 60.0
+_FETCH_WAIT_S = 0.2
+
+
+def is_measured_otherwise() -> bool:
+    """As the worker of a vector env is, or an actor of a framework."""
+    modules = libraries.known("worker_modules")
+    return any(frame.f_globals.get("__name__") in modules for frame in frames_of(threading.main_thread().ident or 0))
+
+
+class MemberRun:
+    def __init__(self, mailbox: Mailbox, briefing: ChildBriefing) -> None:
+        options: OptionArguments = {
+            "trackers": [],
+            "hotspots": briefing.hotspots,
+            "interval_s": _INTERVAL_S,
+            "gpu_trace": False,
+            "children": False,  # they report to the owner themselves
+        }
+        self.hooks = Hooks(options)
+        self.hooks.run.faults.is_quiet = True
+        self._mailbox = mailbox
+        self._patience_s = max(_UNASKED_WINDOWS * briefing.interval_s, _UNASKED_S)
+        self._role = RoleSoFar()
+        self._round: bytes | None = None  # the last that it has answered; `None` until it has announced itself
+        self._unasked_s = 0.0
+        self._is_over = False
+        self._lock = threading.RLock()
+
+    def start(self) -> None:
+        """On the thread that does the first RL work."""
+        with self._lock:
+            if self._is_over or self.hooks.is_running:
+                return
+            if is_measured_otherwise():
+                self._is_over = True
+                return
+            hooks = self.hooks
+            hooks.run.on_wake = self._answer_if_asked
+            hooks.run.on_new_thread = self.begin
+            with hooks.start(Loop(is_hand_written=True, is_member=True), provisional=True):
+                session = self._session
+                session.begins_within_loop()
+                session.meter.warming_up = False
+                session.stopwatch.tasks.append(self._begin_with_first_work)
+                hooks.on_end(self._leave)
+                session.timers_patches.variable(vars(os), "_exit", self._exit)
+            exits.end_runs_at_exit()
+
+    @property
+    def _session(self) -> Session:
+        assert self.hooks.run.session is not None
+        return self.hooks.run.session
+
+    def hooks_for_env(self) -> Hooks | None:
+        self.start()
+        return self.hooks if self.hooks.is_running else None
+
+    def _begin_with_first_work(self, entering: Section) -> bool:
+        """Many a child resets an env only to see its shapes."""
+        if self._round is None and entering.phase != "env_reset":
+            self.begin()
+        return self._round is None
+
+    def begin(self) -> None:
+        """Tell the owner that this process is a member."""
+        with self._lock:
+            if self._round is None and self.hooks.is_running:
+                self._round = b""
+                if self._session.envs.has_any:
+                    self._session.forget_past()
+                with contextlib.suppress(OSError):
+                    self._round = self._mailbox.round()
+                    self._mailbox.announce("member")
+
+    def _answer_if_asked(self) -> None:
+        if self._round is None:
+            return
+        self._unasked_s += LOOK_EVERY_S  # the clock would also count time in which the whole job was stopped
+        with contextlib.suppress(OSError):  # the owner is between two trainings, or gone
+            if (latest := self._mailbox.round()) != self._round:
+                self._round = latest
+                self._unasked_s = 0.0
+                self._mailbox.announce("member")  # each training has a folder of its own
+                self._session.envs.ask_for_fetch(_FETCH_WAIT_S)
+                self._post(is_last=False)
+        if self._unasked_s > self._patience_s:
+            self.hand_over()
+
+    def _post(self, is_last: bool) -> None:
+        session = self._session
+        session.meter.close_window(is_last=is_last)
+        own = session.report()
+        reports = [(Member(self._role.after(own.windows), ""), own)]
+        if session.threads is not None:
+            session.threads.close_windows()
+            reports += [(member, report) for member, report in session.threads.fetch(is_last).items() if report]
+        facts: dict[str, Any] = {"env": own.env, "may_evaluate": not session.envs.records.has_trained}
+        self._mailbox.post(encode_reports((member, replace(report, **facts)) for member, report in reports))
+
+    def _leave(self) -> None:
+        if self._round is not None:
+            with contextlib.suppress(OSError):
+                if not self._is_over:
+                    self._post(is_last=True)
+                self._mailbox.withdraw(os.getpid())
+        self._is_over = True
+
+    def _exit(self, status: int) -> NoReturn:
+        """Stands in for `os._exit`, by which the children of multiprocessing end without any exit handler."""
+        try:
+            self.end(None)
+        finally:
+            _real_exit(status)
+
+    def hand_over(self) -> None:
+        self._is_over = True
+        self.hooks.run.end("finished", drop=True)
+
+    def end(self, error: BaseException | None) -> None:
+        self.hooks.run.end("finished", drop=True)
+
+
+_real_exit = os._exit
