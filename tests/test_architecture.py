@@ -14,7 +14,7 @@ from rlprof_tracking.analysis import arrays
 from tests.planted import ROOT, python
 
 PACKAGE = ROOT / "rlprof_tracking"
-CORE = {"records", "analysis", "measure", "job", "trackers", "report"}
+CORE = {"records", "analysis", "measure", "job", "trackers", "report", "trainer_logs"}
 FEATURES = ("saved_logs", "placement", "sweep", "accounting", "doctor")
 MAY_IMPORT = {
     "records": set(),
@@ -23,6 +23,7 @@ MAY_IMPORT = {
     "job": {"records", "measure"},
     "trackers": {"records"},
     "report": {"records", "analysis"},
+    "trainer_logs": {"records"},
     "live": CORE,
     **{feature: {*CORE, "live", "profiler"} for feature in FEATURES},
 }

@@ -16,9 +16,12 @@ from rlprof_tracking.analysis.compare.grouping import seed_of
 from rlprof_tracking.analysis.compare.learning import Attempt, shared_target
 from rlprof_tracking.analysis.compute import compute_report
 from rlprof_tracking.analysis.returns import SPENDING, LearningCurve, episode_return
+from rlprof_tracking.live.run import Run, load_runs
+from rlprof_tracking.live.sources import is_remote, logs_in
 from rlprof_tracking.records import folder
 from rlprof_tracking.records.meta import RunMeta
 from rlprof_tracking.records.window import Window, WindowSum
+from rlprof_tracking.trainer_logs.gathering import NoTimersError
 
 #: Windows that take less room than this are read about as fast as the summary that was derived from them.
 _SMALL_BYTES = 16_384
@@ -35,11 +38,28 @@ class _Stored:
 
 
 def usage_under(
-    roots: Sequence[Path], by: str | None, target: float | None, warn: Callable[[str], None]
+    sources: Sequence[str],
+    by: str | None,
+    target: float | None,
+    warn: Callable[[str], None],
+    trainer: str | None = None,
+    tracking_uri: str | None = None,
 ) -> dict[str, Any]:
     """The result of `rlprof usage --json`. By default the target is the runs' own, if they share it and an env."""
     skipped: dict[Path, str] = {}
-    found = _find_runs(roots, skipped)
+    roots = []
+    fetched: list[Run] = []  # their folders last as long as they do
+    for source in sources:
+        path = Path(source).expanduser()
+        if not is_remote(source) and not logs_in(path):
+            roots.append(path)
+            continue
+        try:
+            fetched += [run for _, run in load_runs(source, trainer=trainer, tracking_uri=tracking_uri)]
+        except NoTimersError:
+            if not path.is_dir():
+                raise
+    found = _find_runs([*roots, *(run.run_dir for run in fetched)], skipped)
     metas = [copies[0].meta for copies in found]
     if target is None and len({env_id(meta) for meta in metas}) == 1:
         target = shared_target(metas)
@@ -48,7 +68,7 @@ def usage_under(
         warn(f"skipped {path}: {reason}")
     if not runs:
         what = "no readable run" if skipped else "no run"
-        raise ValueError(f"there is {what} under {', '.join(map(str, roots))}")
+        raise ValueError(f"there is {what} under {', '.join(sources)}")
     tags = sorted({tag for run in runs for tag in run.meta.tags})
     if by is not None and by not in tags:
         warn(f"no run has the tag {by!r}; their tags: {', '.join(tags) or 'none'}")

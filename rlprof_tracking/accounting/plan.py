@@ -27,7 +27,7 @@ class Pilot:
 
     name: str
     steps_per_s: float | None
-    gpus: int
+    gpus: int | None  #: `None` if its log does not tell
     price_per_hour: float | None
     currency: str
     doubts: tuple[str, ...]  #: reasons not to trust the rate
@@ -36,13 +36,18 @@ class Pilot:
 def read_pilot(meta: RunMeta, history: History) -> Pilot:
     totals = history.totals()
     steady = history.steady_totals(meta.framework)
+    series = history.steady_series(meta.framework)
+    if _counts_updates(meta):
+        steady = [replace(window, env_steps=window.updates) for window in steady]
+        series = [replace(window, env_steps=window.updates) for window in series]
     if not any(window.env_steps for window in steady):
         steady = []
     compute = compute_report(totals, meta)
     price, currency = _latest_price(history.series())
-    series = history.steady_series(meta.framework)
     doubts = (*_too_short(steady), *_drift(series), *_unseen(meta, totals[0]))
-    gpus = meta.world_size if "gpu_hours" in compute else 0
+    gpus: int | None = meta.world_size if "gpu_hours" in compute else 0
+    if meta.timed_by_trainer:
+        gpus = None
     return Pilot(
         name=meta.name,
         steps_per_s=steps_per_s(steady or totals) or None,
@@ -51,6 +56,11 @@ def read_pilot(meta: RunMeta, history: History) -> Pilot:
         currency=currency,
         doubts=doubts,
     )
+
+
+def _counts_updates(meta: RunMeta) -> bool:
+    """A language model has no env steps, so it is planned in those of its trainer."""
+    return meta.timed_by_trainer and not meta.counts_steps
 
 
 def join_pilots(pilots: Sequence[Pilot]) -> Pilot:
@@ -87,6 +97,8 @@ def size_by_target(pilots: Sequence[tuple[RunMeta, History]], target: float) -> 
         best = f"the highest mean was {max(highs):.4g}" if highs else "too few episodes ended"
         raise ValueError(f"no pilot reached a return of {target:g} ({best}); run one longer, or give --steps")
     result = attempts.to_json()
+    if all(_counts_updates(meta) for meta, _ in pilots) and (rate := read_pilot(*pilots[0]).steps_per_s):
+        result["env_steps"] = max(round(result["wall_hours"] * 3600 * rate), 1)
     if not result["env_steps"]:
         raise ValueError("a pilot counted no env steps on its way to the target; give --steps")
     doubts = []
@@ -158,7 +170,7 @@ def make_plan(
         if rate is None:
             rate = pilot.steps_per_s
             warnings += pilot.doubts
-            if gpus is not None and gpus != pilot.gpus:
+            if gpus is not None and pilot.gpus is not None and gpus != pilot.gpus:
                 warnings.append(f"the pilot's GPU count is {pilot.gpus}; its rate is not scaled to a count of {gpus}")
         if price_per_hour is None and pilot.price_per_hour is not None:
             price_per_hour = pilot.price_per_hour
@@ -172,6 +184,8 @@ def make_plan(
         raise ValueError(f"{cause} give --steps-per-s")
     if gpus is None:
         gpus = pilot.gpus if pilot else 1
+    if gpus is None:
+        warnings.append("the pilot's log does not say how many GPUs it held; give --gpus")
     runs = seeds * configs
     ideal_hours = steps / rate / 3600
 

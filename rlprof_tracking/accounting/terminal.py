@@ -131,13 +131,14 @@ def _sentences(total: Mapping[str, Any]) -> Iterator[str]:
         variety += f" and {_counted(total['seeds'], 'distinct seed')}"
     unseeded = f"; {_counted(total['runs_without_seed'], 'run')} recorded no seed" if total["runs_without_seed"] else ""
     yield f"The trials cover {variety}{unseeded}."
-    used = [f"{number(total['cpu_core_hours'])} CPU core hours"]
+    used = [f"{number(total['cpu_core_hours'])} CPU core hours"] if "cpu_core_hours" in total else []
     if "gpu_hours" in total:
         idle = f" ({number(total['idle_gpu_hours'])} measured as idle)" if "idle_gpu_hours" in total else ""
         used.insert(0, f"{number(total['gpu_hours'])} GPU hours{idle}")
-    steps = _counted(total["env_steps"], "environment step")
+    work = f"made {_counted(total['env_steps'], 'environment step')} in" if "env_steps" in total else "took"
     hours = number(total["wall_hours"])
-    yield f"Together they made {steps} in {hours} hours of wall time and used {_listed(used)}."
+    hardware = f" and used {_listed(used)}" if used else ""
+    yield f"Together they {work} {hours} hours of wall time{hardware}."
     if "energy_kwh" in total:
         measured = _counted(total["runs_with_energy"], "run")
         yield f"The GPUs drew {number(total['energy_kwh'])} kWh, measured in {measured}."
@@ -151,6 +152,8 @@ def _gaps(usage: Mapping[str, Any]) -> Iterator[str]:
     total = usage["total"]
     if total.get("unmeasured_gpu_hours"):
         yield f"Idle time was not measured for {number(total['unmeasured_gpu_hours'])} of the GPU hours."
+    if "runs_without_gpu_count" in total:
+        yield f"The GPU hours leave out {_counted(total['runs_without_gpu_count'], 'run')} with no GPU count."
     if "cost" in total and total["runs_without_cost"]:
         yield f"The cost leaves out {_counted(total['runs_without_cost'], 'run')} with no price."
     if usage["skipped"]:
@@ -158,10 +161,11 @@ def _gaps(usage: Mapping[str, Any]) -> Iterator[str]:
 
 
 def _machine(kind: Mapping[str, Any]) -> str:
-    cores = "1 CPU core" if kind["cpu_cores"] == 1 else f"{kind['cpu_cores']:g} CPU cores"
+    count = kind["cpu_cores"]
+    cores = "unknown CPUs" if count is None else f"{count:g} CPU {'core' if count == 1 else 'cores'}"
     used = f"{_counted(kind['runs'], 'run')}, {number(kind['wall_hours'])} hours"
     if "gpu_hours" not in kind:
-        return f"{cores}, no GPU: {used}"
+        return f"unknown hardware: {used}" if count is None else f"{cores}, no GPU: {used}"
     model = kind["gpu_model"] or "GPU of unknown model"
     gpus = f"{kind['gpu_count']} × {model}" if kind["gpu_count"] else model
     return f"{gpus} with {cores}: {used}, {number(kind['gpu_hours'])} GPU hours"

@@ -84,6 +84,7 @@ def _total(runs: Sequence[RunUsage]) -> dict[str, Any]:
         total["cost"] = {currency: math.fsum(cost.get(currency, 0) for cost in costs) for currency in currencies}
     seeds = [str(run.meta.settings["seed"]) for run in runs if "seed" in run.meta.settings]
     total.update(
+        runs_without_gpu_count=sum(run.meta.timed_by_trainer and not run.meta.gpus for run in runs) or None,
         runs_without_cost=costs.count({}),
         hardware=_hardware(reports),
         seeds=len(set(seeds)) or None,

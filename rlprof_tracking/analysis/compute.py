@@ -35,6 +35,8 @@ def compute_report(ranks: Sequence[Window], meta: RunMeta) -> dict[str, Any]:
         "updates_per_s": first.updates / first.wall_ns * 1e9 if first.wall_ns else None,
         "peak_host_memory_mb": sum(window.peaks.get("host_peak_bytes", 0) for window in ranks) / 1e6 or None,
     }
+    if meta.timed_by_trainer:
+        report.update(cpu_cores=None, cpu_core_hours=None, busy_cpu_core_hours=None, env_steps=job.env_steps or None)
     if job.gpu_held_ns:
         hours = job.gpu_held_ns / NS_PER_HOUR
         util = gpu_util(job)

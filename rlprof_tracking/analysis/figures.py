@@ -25,7 +25,7 @@ def figures(ranks: Sequence[Window], meta: RunMeta) -> dict[str, Any]:
     window = ranks[0] if len(ranks) == 1 else add_windows(ranks)
     to_ms = ranks[0].wall_ns / window.wall_ns / 1e6 if window.wall_ns else 0.0
     cpu_util = min(100.0, percent(sum(window.phase_cpu_ns.values()), window.core_ns)) if window.core_ns else None
-    on_gpu = bool(window.gpu_held_ns)
+    on_gpu = bool(window.gpu_held_ns) or meta.timed_by_trainer
     util = gpu_util(window) if on_gpu else cpu_util
     result: dict[str, Any] = {
         "total_time_ms": ranks[0].wall_ns / 1e6,
@@ -48,12 +48,26 @@ def figures(ranks: Sequence[Window], meta: RunMeta) -> dict[str, Any]:
     if on_gpu:
         result.update(avg_gpu_util_pct=util, gpu_idle_fraction_pct=result["idle_fraction_pct"])
     result.update(_phases(window, util, on_gpu, to_ms))
+    if meta.timed_by_trainer:
+        _adapt_to_trainer(result, window)
     if env := _env(window, meta):
         result["env"] = env
     if window.held_ns:
         result["roles"] = {name: _role(window, name, meta) for name in window.roles}
         result["bottleneck_role"] = max(window.held_ns, key=window.held_ns.__getitem__)
     return result
+
+
+def _adapt_to_trainer(result: dict[str, Any], window: Window) -> None:
+    """Takes out what a trainer's own timers do not tell, and adds what each phase cost."""
+    result.update(env_steps=window.env_steps or None, profiler_overhead_pct=None)
+    for stats in result["phase_stats"].values():
+        hours = window.gpu_held_ns / 3.6e12 * stats["time_fraction_pct"] / 100
+        util = stats["avg_util_pct"]
+        stats["gpu_hours"] = hours or None
+        stats["idle_gpu_hours"] = hours * (1 - util / 100) if hours and util is not None else None
+        if "forward" in stats.get("parts", ()):  # here the rest of the update is not known to be that
+            del stats["parts"]["forward"]
 
 
 def _role(job: Window, name: str, meta: RunMeta) -> dict[str, Any]:

@@ -130,7 +130,7 @@ def run_params(meta: RunMeta) -> dict[str, Any]:
         "run_name": meta.name,
         "framework": meta.framework,
         "device": meta.device,
-        "cpu_cores": meta.cores,
+        "cpu_cores": meta.cores or None,
         "world_size": meta.world_size,
         "gpu_count": len(meta.gpus) or None,
         "env_id": meta.env.get("id"),

@@ -34,6 +34,8 @@ def summarise(meta: RunMeta, history: History) -> dict[str, Any]:
         "episode_return": episode_return(ranks),
         "episodes": sum(window.episodes for window in ranks) or None,
     }
+    if meta.timed_by_trainer:
+        summary.update(trainer=meta.framework, read_from=meta.read_from or None)
     if meta.target_return is not None:
         summary["to_target"] = to_target(history.curve, ranks, meta.target_return)
     if meta.world_size > 1:

@@ -5,16 +5,22 @@ from __future__ import annotations
 import argparse
 import math
 from pathlib import Path
+from typing import Any
 
 from rlprof_tracking.cli.output import print_json, warn
+from rlprof_tracking.cli.push import push_run
+from rlprof_tracking.cli.run_sources import add_source_flags, named_run
+from rlprof_tracking.live.run import Run
+from rlprof_tracking.live.sources import MLFLOW, WANDB, logs_in
+from rlprof_tracking.report.terminal import print_summary
 from rlprof_tracking.report.text import location_text, printable
 from rlprof_tracking.saved_logs.analyze import Hints, analyze, analyze_mlflow_run
 from rlprof_tracking.saved_logs.gpu_rows import MAX_GPUS
 from rlprof_tracking.saved_logs.sending import send
 from rlprof_tracking.saved_logs.terminal import print_result
 from rlprof_tracking.trackers.choose import BY_NAME, check_choices
+from rlprof_tracking.trainer_logs.gathering import NoTimersError
 
-_MLFLOW = "mlflow:"
 _YEAR_S = 365 * 86_400
 
 
@@ -25,7 +31,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "source",
         metavar="FILE",
         help="a log of nvidia-smi, gpustat or dcgmi dmon, a W&B chart's CSV, a torch.profiler trace, a table or JSON "
-        "arguments; or mlflow:RUN_ID, for that run's system metrics",
+        "arguments; a trainer's log; or mlflow:RUN_ID, for that run's system metrics and its trainer's timers",
     )
     add("--columns", metavar="A,B,...", help="the names of all the columns, for a table with no header")
     add("--period-s", type=float, metavar="S", help="the time between readings, for a log with no timestamps")
@@ -33,7 +39,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--phases", type=Path, metavar="CSV", help="a table of intervals (start_ms,end_ms,phase) that go with a log")
     add("--phases-offset-s", type=float, metavar="S", help="the time from the log's first reading to the phases' 0")
     add("--phase", action="append", default=[], metavar="NAME", help="a trace annotation to use as a phase; repeatable")
-    add("--tracking-uri", metavar="URI", help="where mlflow:RUN_ID is; default: MLFLOW_TRACKING_URI, or ./mlflow.db")
+    add_source_flags(parser)
     add("--tracker", action="append", default=[], choices=BY_NAME, help="send the result to a new run; repeatable")
     add("--log-dir", type=Path, default="rlprof_runs", metavar="DIR", help="where --tracker keeps its files")
 
@@ -44,24 +50,55 @@ def execute(args: argparse.Namespace) -> int:
     notes: list[str] = []
     columns = None if args.columns is None else [name.strip() for name in args.columns.split(",")]
     hints = Hints(columns, args.period_s, args.gpu_count, args.phases, args.phases_offset_s, args.phase)
-    if args.source.startswith(_MLFLOW):
-        result = analyze_mlflow_run(args.source.removeprefix(_MLFLOW), args.tracking_uri, hints, notes)
-    else:
-        result = analyze(Path(args.source), hints, notes)
-    locations = send(result, Path(args.source), args.tracker, args.log_dir) if args.tracker else {}
+    result, run = _read(args, hints, notes)
+    locations = {}
+    if args.tracker and result:
+        locations = send(result, Path(args.source), args.tracker, args.log_dir)
+    elif args.tracker and run:
+        locations = push_run(run, args.source, args)
+    summary = run.summary() if run else {}
     for note in notes:
         warn(note)
     if args.json:
-        print_json(result)
+        print_json(summary | result)
     else:
         print_result(result)
+        if summary:
+            print_summary(summary, None)
         for name, location in locations.items():
             print(printable(f"Sent to {name}: {location_text(location)}"))
     return 0
 
 
+def _read(args: argparse.Namespace, hints: Hints, notes: list[str]) -> tuple[dict[str, Any], Run | None]:
+    """The figures of the GPU readings or the table, and the run that a trainer's timers make. One may be missing."""
+    source = args.source
+    path = Path(source)
+    if source.startswith(WANDB) or (path.is_dir() and logs_in(path)) or (args.trainer and path.is_file()):
+        return {}, named_run(source, args)
+    try:
+        if not source.startswith(MLFLOW):
+            return analyze(path, hints, notes), None
+        result = analyze_mlflow_run(source.removeprefix(MLFLOW), args.tracking_uri, hints, notes)
+    except ValueError:
+        run = _trainers_run(args) if source.startswith(MLFLOW) or path.is_file() else None
+        if run is None:
+            raise
+        notes.clear()
+        return {}, run
+    return result, _trainers_run(args)
+
+
+def _trainers_run(args: argparse.Namespace) -> Run | None:
+    try:
+        run = named_run(args.source, args)
+    except NoTimersError:
+        return None
+    return run if run.meta.timed_by_trainer and run.is_temporary else None
+
+
 def _check_values(args: argparse.Namespace) -> None:
-    if args.tracking_uri and not args.source.startswith(_MLFLOW):
+    if args.tracking_uri and not args.source.startswith(MLFLOW):
         raise ValueError("--tracking-uri is for mlflow:RUN_ID; for --tracker mlflow, set MLFLOW_TRACKING_URI")
     if args.period_s is not None and not 1e-6 <= args.period_s <= _YEAR_S:
         raise ValueError(f"--period-s must be a positive number of seconds, at most a year; got {args.period_s:g}")

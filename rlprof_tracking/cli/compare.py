@@ -9,7 +9,7 @@ from pathlib import Path
 from rlprof_tracking.analysis.compare import compare_runs, slower_runs
 from rlprof_tracking.cli.output import print_json
 from rlprof_tracking.cli.quantities import finite
-from rlprof_tracking.cli.run_sources import RunSources
+from rlprof_tracking.cli.run_sources import RUN_HELP, RunSources, add_source_flags
 from rlprof_tracking.report.comparison import print_comparison
 from rlprof_tracking.report.comparison_html import render_comparison
 from rlprof_tracking.report.comparison_verdict import verdict
@@ -19,7 +19,8 @@ from rlprof_tracking.report.text import pct, printable
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.epilog = "example: rlprof compare rlprof_runs/ppo-* --by n_epochs --target-return 100 --html page.html"
     add = parser.add_argument
-    add("runs", metavar="RUN", nargs="*", help="a run folder, a folder of runs, or mlflow:RUN_ID; the baseline first")
+    add("runs", metavar="RUN", nargs="*", help=f"{RUN_HELP}; or a folder of runs; the baseline first")
+    add_source_flags(parser)
     by_help = "group by this tag or setting; repeatable (default: runs that differ only in their seed form a group)"
     add("--by", action="append", default=[], metavar="KEY", help=by_help)
     add("--target-return", type=finite, metavar="X", help="compare what it costs to reach X (default: the runs' own)")
@@ -29,14 +30,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument_group("runs from MLflow").add_argument
     add("--experiment", action="append", default=[], metavar="NAME", help="the runs of this experiment; repeatable")
     add("--search", metavar="FILTER", help="the runs that match this MLflow filter, such as \"tags.project = 'maze'\"")
-    add("--tracking-uri", metavar="URI", help="default: MLFLOW_TRACKING_URI, or else ./mlflow.db")
 
 
 def execute(args: argparse.Namespace) -> int:
     limit = args.fail_slower_pct
     if limit is not None and not 0 <= limit < 100:
         raise ValueError(f"--fail-slower-pct must be at least 0 and below 100, got {limit:g}")
-    sources = RunSources(args.tracking_uri, args.by, args.target_return)
+    sources = RunSources(args.trainer, args.tracking_uri, args.by, args.target_return)
     for source in args.runs:
         sources.add(source)
     if args.experiment or args.search is not None:

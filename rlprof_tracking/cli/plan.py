@@ -9,14 +9,16 @@ from rlprof_tracking.accounting.terminal import print_plan
 from rlprof_tracking.analysis.compare.learning import shared_target
 from rlprof_tracking.cli.output import print_json, warn
 from rlprof_tracking.cli.quantities import amount, count, finite, positive_amount, positive_count
-from rlprof_tracking.live.run import load_run
+from rlprof_tracking.cli.run_sources import add_source_flags, named_run
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("runs", nargs="*", metavar="RUN", help="the pilot's run folder, or those of several seeds")
+    add("runs", nargs="*", metavar="RUN", help="the pilot's run folder or log, or those of several seeds")
+    add_source_flags(parser)
     size = parser.add_mutually_exclusive_group().add_argument
-    size("--steps", type=positive_count, metavar="N", help="env steps of one run, such as 50e6 or 50M")
+    steps_help = "env steps of one run, such as 50e6 or 50M; for a language model, its trainer's steps"
+    size("--steps", type=positive_count, metavar="N", help=steps_help)
     target_help = "in place of --steps: those that the pilots needed to reach X (default: their own target)"
     size("--target-return", type=finite, metavar="X", help=target_help)
     add("--seeds", type=positive_count, default=1, metavar="S", help="runs of each configuration (default: 1)")
@@ -39,7 +41,8 @@ def execute(args: argparse.Namespace) -> int:
     low, high = args.margin
     if not 1 <= low <= high:
         raise ValueError(f"--margin takes factors with 1 <= LOW <= HIGH, such as 1.2 1.5; got {low:g} {high:g}")
-    pilots = [(run.meta, run.history) for run in map(load_run, args.runs)]
+    runs = (named_run(source, args) for source in args.runs)
+    pilots = [(run.meta, run.history) for run in runs]
     target = shared_target(meta for meta, _ in pilots) if args.target_return is None else args.target_return
     if args.steps is not None:
         sizing = Sizing(args.steps)

@@ -1,8 +1,8 @@
-"""Reads the runs that `rlprof compare` names: folders, folders of runs, and runs in MLflow."""
+"""Reads the runs that a command names: folders, folders of runs, trainers' logs, and runs in a tracker."""
 
 from __future__ import annotations
 
-import tempfile
+import argparse
 from collections import Counter
 from collections.abc import Sequence
 from pathlib import Path
@@ -10,11 +10,23 @@ from pathlib import Path
 from rlprof_tracking.analysis.compare.grouping import settings_of, value_of
 from rlprof_tracking.analysis.compare.learning import shared_target
 from rlprof_tracking.analysis.compare.runs import ComparedRun
-from rlprof_tracking.live.run import Run, load_run
+from rlprof_tracking.live.run import Run, load_run, load_runs
+from rlprof_tracking.live.sources import MLFLOW, is_remote
 from rlprof_tracking.records.folder import META, WINDOWS
-from rlprof_tracking.trackers.mlflow_fetch import NotProfiledError, fetch_run, search_runs
+from rlprof_tracking.trackers.mlflow_fetch import fetch_labels, search_runs
+from rlprof_tracking.trainer_logs.gathering import NoTimersError
 
-_MLFLOW = "mlflow:"
+RUN_HELP = "a run folder, a trainer's log, TensorBoard folder or W&B folder, mlflow:RUN_ID or wandb:ENTITY/PROJECT/ID"
+
+
+def add_source_flags(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("--trainer", metavar="NAME", help="the trainer that wrote a log, or a TOML file (default: its keys tell)")
+    add("--tracking-uri", metavar="URI", help="where mlflow:RUN_ID is (default: MLFLOW_TRACKING_URI, or ./mlflow.db)")
+
+
+def named_run(source: str, args: argparse.Namespace) -> Run:
+    return load_run(source, trainer=args.trainer, tracking_uri=args.tracking_uri)
 
 
 class RunSources:
@@ -25,17 +37,20 @@ class RunSources:
         target: That of `--target-return`.
     """
 
-    def __init__(self, tracking_uri: str | None, keys: Sequence[str], target: float | None) -> None:
+    def __init__(self, trainer: str | None, tracking_uri: str | None, keys: Sequence[str], target: float | None) -> None:
         self.notes: list[str] = []
         self._tracking_uri = tracking_uri
+        self._trainer = trainer
         self._keys = keys
         self._given_target = target
         self._runs: list[ComparedRun] = []  # each under the argument that would name it alone
 
     def add(self, source: str) -> None:
         inner = [self._read(str(folder)) for folder in _run_folders_in(source)]
-        inner.sort(key=lambda run: run.meta.started_unix_ms)
-        self._runs += inner or [self._read(source)]
+        if not inner:
+            found = load_runs(source, trainer=self._trainer, tracking_uri=self._tracking_uri)
+            inner = [self._cut_down(name, run) for name, run in found]
+        self._runs += sorted(inner, key=lambda run: run.meta.started_unix_ms)
 
     def add_search(self, experiments: Sequence[str], query: str) -> None:
         found = search_runs(experiments, query, self._tracking_uri)
@@ -45,9 +60,9 @@ class RunSources:
         unprofiled = 0
         for run_id in found:
             try:
-                if _MLFLOW + run_id not in known:
-                    self._runs.append(self._read(_MLFLOW + run_id))
-            except NotProfiledError:
+                if MLFLOW + run_id not in known:
+                    self._runs.append(self._read(MLFLOW + run_id))
+            except NoTimersError:
                 unprofiled += 1
         if unprofiled == len(found):
             raise ValueError(
@@ -74,28 +89,27 @@ class RunSources:
         return runs, target
 
     def _read(self, source: str, target: float | None = None) -> ComparedRun:
-        run = self._fetch(source) if source.startswith(_MLFLOW) else load_run(source)
+        run = load_run(source, trainer=self._trainer, tracking_uri=self._tracking_uri)
+        return self._cut_down(source, run, target)
+
+    def _cut_down(self, source: str, run: Run, target: float | None = None) -> ComparedRun:
+        if source.startswith(MLFLOW) and self._keys:
+            self._take_labels(source.removeprefix(MLFLOW), run)
         choices = (target, self._given_target, run.meta.target_return)
         chosen = next((choice for choice in choices if choice is not None), None)
         return ComparedRun(source, run.meta, run.history, chosen)
 
-    def _fetch(self, source: str) -> Run:
-        with tempfile.TemporaryDirectory() as scratch:
-            folder, labels = fetch_run(source.removeprefix(_MLFLOW), Path(scratch), self._tracking_uri)
-            try:
-                run = load_run(folder)
-            except ValueError as error:
-                raise ValueError(str(error).replace(str(folder), source)) from None
+    def _take_labels(self, run_id: str, run: Run) -> None:
+        labels = fetch_labels(run_id, self._tracking_uri)
         settings = settings_of(run.meta, run.history.totals())
         for key in self._keys:
             if key in labels and value_of(settings, key) is None:
                 run.meta.tags[key] = labels[key]
-        return run
 
 
 def _run_folders_in(source: str) -> list[Path]:
     """Empty unless `source` is a folder of runs."""
-    if source.startswith(_MLFLOW):
+    if is_remote(source):
         return []
     path = Path(source).expanduser()
     if (path / META).exists() or (path / WINDOWS).exists():

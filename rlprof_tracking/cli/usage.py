@@ -3,16 +3,18 @@
 from __future__ import annotations
 
 import argparse
-from pathlib import Path
 
 from rlprof_tracking.accounting.inventory import usage_under
 from rlprof_tracking.accounting.terminal import compute_statement, print_usage
 from rlprof_tracking.cli.output import print_json, warn
 from rlprof_tracking.cli.quantities import finite
+from rlprof_tracking.cli.run_sources import add_source_flags
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("folders", type=Path, nargs="+", metavar="DIR", help="searched for runs at any depth")
+    sources_help = "searched for runs at any depth; or a trainer's log, mlflow:RUN_ID or wandb:ENTITY/PROJECT/ID"
+    parser.add_argument("sources", nargs="+", metavar="DIR", help=sources_help)
+    add_source_flags(parser)
     parser.add_argument("--by", metavar="TAG", help="a row for each value of this tag, such as project, user or grant")
     target_help = "also what each row spent to reach a return of X (default: the runs' own target)"
     parser.add_argument("--target-return", type=finite, metavar="X", help=target_help)
@@ -22,7 +24,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def execute(args: argparse.Namespace) -> int:
     if args.markdown and args.json:
         raise ValueError("give either --markdown or --json")
-    usage = usage_under([path.expanduser() for path in args.folders], args.by, args.target_return, warn)
+    usage = usage_under(args.sources, args.by, args.target_return, warn, args.trainer, args.tracking_uri)
     if args.json:
         print_json(usage)
     elif args.markdown:

@@ -4,7 +4,10 @@ from __future__ import annotations
 
 import json
 import os
+import shutil
+import tempfile
 import time
+import weakref
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
@@ -12,6 +15,7 @@ from typing import Any
 from rlprof_tracking.analysis.history import History
 from rlprof_tracking.analysis.metrics import replay, run_metrics, run_params
 from rlprof_tracking.analysis.summary import summarise
+from rlprof_tracking.live import sources
 from rlprof_tracking.records import folder
 from rlprof_tracking.records.keys import PREFIX, RUN_PREFIX
 from rlprof_tracking.records.meta import RunMeta
@@ -20,6 +24,7 @@ from rlprof_tracking.records.own_files import OwnFiles, usual_name
 from rlprof_tracking.records.timeline import Timeline
 from rlprof_tracking.records.update import RunInfo, Snapshot, Update
 from rlprof_tracking.report.embed import as_frame, findings_text
+from rlprof_tracking.trainer_logs.gathering import NoTimersError
 
 #: Told of a folder that is about to be loaded, for which this process may still hold something back.
 before_loading: list[Callable[[Path], None]] = []
@@ -33,6 +38,7 @@ class Run:
         self.meta = meta
         self.history = history
         self.timeline = timeline
+        self.is_temporary = False  #: its folder was made for this object, and goes with it
 
     def summary(self) -> dict[str, Any]:
         """The same as `summary.json`."""
@@ -107,16 +113,57 @@ def read_run(run_dir: Path) -> Run:
     return Run(run_dir, meta, history, folder.read_timeline(run_dir))
 
 
-def load_run(path: str | os.PathLike[str]) -> Run:
-    """Read a run folder, also of a run that is still going or was killed.
+def load_run(path: str | os.PathLike[str], *, trainer: str | None = None, tracking_uri: str | None = None) -> Run:
+    """Read a run folder, also of a run that is still going or was killed, or a run that was never profiled.
+
+    Args:
+        path: A run folder; a trainer's console log, JSON lines, TensorBoard folder or W&B run folder;
+            "mlflow:RUN_ID"; or "wandb:ENTITY/PROJECT/ID".
+        trainer: The name of the trainer that wrote a log, or a TOML file with its table. By default its keys tell.
+        tracking_uri: Where "mlflow:RUN_ID" is.
 
     Raises:
-        FileNotFoundError: If there is no such folder.
-        ValueError: If it is not a run folder, is damaged, or has a newer format.
+        FileNotFoundError: If there is no such file or folder.
+        ValueError: If it is none of these, is damaged, or has a newer format.
     """
+    if sources.is_remote(os.fspath(path)):
+        return _fetch_run(os.fspath(path), trainer, tracking_uri)
     run_dir = Path(path).expanduser()
     if run_dir.is_file() and usual_name(run_dir) in (folder.META, folder.SUMMARY, folder.WINDOWS, folder.REPORT):
         run_dir = run_dir.parent
     for prepare in before_loading:
         prepare(run_dir)
-    return read_run(run_dir)
+    logs = sources.logs_in(run_dir)
+    if len(logs) > 1:
+        raise ValueError(f"{run_dir} is not a run folder, and holds {len(logs)} logs; name one, such as {logs[-1]}")
+    return _fetch_run(str(logs[0]), trainer, tracking_uri) if logs else read_run(run_dir)
+
+
+def load_runs(source: str, *, trainer: str | None = None, tracking_uri: str | None = None) -> Iterator[tuple[str, Run]]:
+    """As `load_run`, but a folder may hold many logs. Gives each run with the argument that would name it alone."""
+    logs = [] if sources.is_remote(source) else sources.logs_in(Path(source).expanduser())
+    if len(logs) < 2:
+        yield source, load_run(source, trainer=trainer, tracking_uri=tracking_uri)
+        return
+    lacks = []
+    for log in map(str, logs):
+        try:
+            yield log, load_run(log, trainer=trainer)
+        except NoTimersError as error:
+            lacks.append(error)
+    if len(lacks) == len(logs):
+        raise lacks[0]
+
+
+def _fetch_run(source: str, trainer: str | None, tracking_uri: str | None) -> Run:
+    scratch = Path(tempfile.mkdtemp(prefix="rlprof-"))
+    try:
+        run = read_run(sources.fetch_into(scratch, source, trainer, tracking_uri))
+    except BaseException as error:
+        shutil.rmtree(scratch)
+        if type(error) is ValueError:  # the user knows nothing of the scratch folder
+            raise ValueError(str(error).replace(str(scratch / "rlprof"), source)) from None
+        raise
+    run.is_temporary = True
+    weakref.finalize(run, shutil.rmtree, scratch, ignore_errors=True)
+    return run

@@ -11,7 +11,7 @@ RUN_PREFIX = "rlprof/run/"
 PHASES = (
     "env_step", "env_reset", "inference", "buffer_add", "buffer_sample", "data_wait", "update",
     "eval", "checkpoint", "logging", "callbacks", "warmup", "gpu_trace", "other", "connectors",
-    "weight_sync", "wait", "generation", "reward", "collector", "compiled",
+    "weight_sync", "wait", "generation", "reward", "collector", "compiled", "rollout",
 )  # fmt: skip
 
 #: Figures of one window, without `PREFIX`.

@@ -37,6 +37,9 @@ class RunMeta:
     status: str = "running"
     started_unix_ms: int = 0
     framework: str = "loop"  #: "sb3", "lightning" or "loop"
+    #: Its times are those of the trainer's own timers. Nothing is known of its CPUs, and `cores` is 0.
+    timed_by_trainer: bool = False
+    read_from: str = ""  #: the log of a run that was never profiled
     device: str = "cpu"
     cores: float = 1.0  #: usable, by affinity and cgroup quota
     world_size: int = 1

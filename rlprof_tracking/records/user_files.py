@@ -50,11 +50,11 @@ def nul_error(line: int) -> ValueError:
     return ValueError(f"line {line} holds a NUL byte: {why}")
 
 
-def read_chunks(path: Path, notes: list[str]) -> Iterator[str]:
-    """The text a piece at a time, with plain newlines and no byte-order mark."""
+def read_chunks(path: Path, notes: list[str], is_bounded: bool = True) -> Iterator[str]:
+    """The text a piece at a time, with plain newlines and no byte-order mark. `MAX_BYTES` holds if `is_bounded`."""
     newlines = io.IncrementalNewlineDecoder(None, translate=True)
     is_fenced = False
-    for count, decoded in enumerate(_decode(_read_blocks(path), notes)):
+    for count, decoded in enumerate(_decode(_read_blocks(path, is_bounded), notes)):
         # Joined files have marks in the middle, and DOS tools leave a Ctrl-Z.
         text = newlines.decode(decoded).replace("\ufeff", "").replace("\x1a", "")
         if count == 0:
@@ -63,11 +63,12 @@ def read_chunks(path: Path, notes: list[str]) -> Iterator[str]:
     yield newlines.decode("", final=True)
 
 
-def _read_blocks(path: Path) -> Iterator[bytes]:
+def _read_blocks(path: Path, is_bounded: bool) -> Iterator[bytes]:
     if path.is_dir():
         raise ValueError("this is a folder; name a file in it, or use `rlprof report` for a run folder")
     with path.open("rb") as file:
-        _check_size(os.fstat(file.fileno()).st_size)
+        if is_bounded:
+            _check_size(os.fstat(file.fileno()).st_size)
         stream = gzip.GzipFile(fileobj=file) if file.peek(2).startswith(b"\x1f\x8b") else file
         size = 0
         try:
@@ -75,7 +76,8 @@ def _read_blocks(path: Path) -> Iterator[bytes]:
                 if not size:
                     _check_is_text(block)
                 size += len(block)
-                _check_size(size)
+                if is_bounded:
+                    _check_size(size)
                 yield block
         except (EOFError, zlib.error, gzip.BadGzipFile) as error:
             raise ValueError(f"the gzip data is damaged or cut off ({error})") from None

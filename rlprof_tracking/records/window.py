@@ -54,6 +54,7 @@ class Window:
     episodes: Count = 0  #: of training, that ended
     tokens: Count = 0  #: that a language model generated for training
     token_slots: Count = 0  #: the same if every completion were as long as the longest of its batch
+    tail_ns: Count = 0  #: of generation: the wait for a batch's longest completion after one of mean length
     gpu_held_ns: Count = 0  #: wall time × GPUs in use, measurable or not
 
     phase_ns: Mapping[str, Count] = field(default_factory=dict)  #: in the order first seen; adds up to `wall_ns`

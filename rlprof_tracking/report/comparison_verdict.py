@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import Any
 
-from rlprof_tracking.report.text import ABSENT, number, reached_runs, spent_phrase
+from rlprof_tracking.report.text import ABSENT, duration, number, reached_runs, spent_phrase
 
 Figures = Mapping[str, Any]
 
@@ -83,7 +83,8 @@ def cause_text(cause: Figures, comparison: Figures) -> str:
     if spot := cause["hotspot"]:
         places.append(f"{spot['file']}:{spot['line']} in {spot['function']}")
     where = f" ({', '.join(places)})" if places else ""
-    extra = number(cause["extra_ms_per_step"], "ms")
+    extra_ms = cause["extra_ms_per_step"]
+    extra = number(extra_ms, "ms") if extra_ms < 1000 else duration(extra_ms)
     return f"spends {extra} more per {step_name(comparison)} in {cause['phase']}{where}"
 
 

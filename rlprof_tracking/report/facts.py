@@ -52,7 +52,8 @@ def headline(summary: Mapping[str, Any]) -> list[Fact]:
         rate = Fact("Updates per second", number(summary["updates_per_s"]))
         count = Fact("Updates", f"{summary['updates']:,}")
     tokens = [Fact("Tokens per second", number(summary["tokens_per_s"]))] if "tokens_per_s" in summary else []
-    kind, cores = device_kind(summary), summary["compute"]["cpu_cores"]
+    kind = device_kind(summary)
+    cores = summary["compute"].get("cpu_cores")
     device = f"of {cores:g} {'core' if cores == 1 else 'cores'}" if kind == "CPU" else clip(summary["device"], 40)
     return [
         Fact(f"{kind} idle", "unknown" if idle is None else f"{idle:.0f} %", device),

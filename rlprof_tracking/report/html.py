@@ -75,7 +75,8 @@ def _utc(unix_ms: int) -> str | None:
 def _about(meta: RunMeta) -> list[str]:
     ranks = f"{meta.world_size} ranks" if meta.world_size > 1 else None
     started = _utc(meta.started_unix_ms)
-    items = (meta.settings.get("algorithm"), meta.env.get("id"), meta.device, ranks, started)
+    trainer = meta.framework if meta.timed_by_trainer else None
+    items = (trainer, meta.settings.get("algorithm"), meta.env.get("id"), meta.device, ranks, started)
     return [clip(item) for item in items if item]
 
 

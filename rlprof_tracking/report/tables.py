@@ -10,7 +10,7 @@ from rlprof_tracking.analysis.phases import percent
 from rlprof_tracking.analysis.verdict import device_kind
 from rlprof_tracking.records.keys import UNRESOLVED
 from rlprof_tracking.report.page import REST_COLOUR, UNKNOWN, Cell, Column, PageTable, Segment, clip, left_out
-from rlprof_tracking.report.text import ABSENT, ROLE_HEADINGS, duration, number, pct, role_cells
+from rlprof_tracking.report.text import ABSENT, ROLE_HEADINGS, duration, hours_columns, number, pct, role_cells
 
 _MAX_PHASES = 80
 _MAX_DIVIDED_PHASES = 6
@@ -53,6 +53,7 @@ def phase_table(summary: Mapping[str, Any], colours: Mapping[str, str]) -> PageT
     names = by_time(summary)
     stats = summary["phase_stats"]
     waste = wasted_pct(dict(summary), UNRESOLVED)
+    hours = hours_columns(summary)
     widest = stats[names[0]]["time_fraction_pct"] if names else 0
     divided = [name for name in names if stats[name].get("parts")][:_MAX_DIVIDED_PHASES]
     rows: list[Row] = []
@@ -71,6 +72,7 @@ def phase_table(summary: Mapping[str, Any], colours: Mapping[str, str]) -> PageT
                 pct(waste[name]) if name in waste else no_figure,
                 duration(phase["total_time_ms"]),
                 Cell("estimated", style="muted") if phase.get("estimated") else _calls(phase["calls"]),
+                *(number(phase[key]) for key in hours),
             ]
         )
         if name in divided:
@@ -86,7 +88,10 @@ def phase_table(summary: Mapping[str, Any], colours: Mapping[str, str]) -> PageT
         Column("Wasted"),
         Column("Time", "figure wide"),
         Column("Calls", "figure wide"),
+        *(Column(heading[0].upper() + heading[1:], "figure wide") for heading in hours.values()),
     ]
+    for row in rows:
+        row += [""] * (len(columns) - len(row))
     return PageTable(columns, rows, list(_phase_notes(summary, waste)))
 
 
@@ -112,7 +117,7 @@ def _phase_notes(summary: Mapping[str, Any], waste: Mapping[str, float]) -> Iter
     )
     if any(phase["avg_util_pct"] is None for phase in phases):
         yield "A striped bar has no utilisation figure of its own."
-        if kind == "GPU" and UNRESOLVED in waste and "gpu_trace" not in summary:
+        if kind == "GPU" and UNRESOLVED in waste and not summary.keys() & {"gpu_trace", "trainer"}:
             yield "The GPU's counter is too slow to tell these phases apart; gpu_trace=True measures each."
     if summary.get("joint_util") or any("util_error_pct" in phase for phase in phases):
         yield "± is the error of an estimate, in percentage points."

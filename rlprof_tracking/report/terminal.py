@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 from rlprof_tracking.analysis.verdict import device_kind, gain
 from rlprof_tracking.records.streams import write_safely
-from rlprof_tracking.report.text import ROLE_HEADINGS, console, duration, number, pct, printable, role_cells, table
+from rlprof_tracking.report.text import ROLE_HEADINGS, console, duration, hours_columns, number, pct, printable, role_cells, table
 
 if TYPE_CHECKING:
     from rich.console import Console
@@ -43,11 +43,14 @@ def _write_summary(out: Console, summary: Mapping[str, Any], report: Path | None
     pace = duration(summary["total_time_ms"])
     if summary["steps_per_s"] is not None:
         pace = f"{summary['env_steps']:,} steps in {pace}, {number(summary['steps_per_s'])} steps/s"
+    elif "trainer" in summary:
+        pace = f"{summary['updates']:,} steps of {summary['trainer']} in {pace}"
     if "tokens_per_s" in summary:
         pace += f", {number(summary['tokens_per_s'])} tokens/s"
     say(f"rlprof: {summary['name']} ({summary['status']}): {pace}", "bold")
     if summary["phase_stats"]:
-        out.print(table(["phase", "time", "share", f"{device_kind(summary)} use", "calls"], _phase_rows(summary)))
+        headings = ["phase", "time", "share", f"{device_kind(summary)} use", "calls", *hours_columns(summary).values()]
+        out.print(table(headings, _phase_rows(summary)))
     if env := summary.get("env"):
         rows = [
             (
@@ -93,7 +96,8 @@ def _phase_rows(summary: Mapping[str, Any]) -> Iterator[tuple[str, ...]]:
             util = f"{stats['avg_util_pct']:.0f} +/- {stats['util_error_pct']:.0f} %"
         calls = "" if stats["calls"] is None else f"{stats['calls']:,}"
         calls = "estimated" if stats.get("estimated") else calls
-        yield name, duration(stats["total_time_ms"]), pct(stats["time_fraction_pct"]), util, calls
+        hours = [number(stats[key]) for key in hours_columns(summary)]
+        yield name, duration(stats["total_time_ms"]), pct(stats["time_fraction_pct"]), util, calls, *hours
         for part, ms in stats.get("parts", {}).items():
             yield f"  {part}", duration(ms), pct(100 * ms / summary["total_time_ms"]), "", ""
 
@@ -111,7 +115,8 @@ def _progress(summary: Mapping[str, Any]) -> Iterator[str]:
         longest = f"{duration(stall['duration_ms'])} in {stall['phase']} at step {stall['step']:,}{where}"
         yield f"Longest stall: {longest}."
     if summary["episode_return"] is not None:
-        yield f"Return: {number(summary['episode_return'])}, after {summary['episodes'] or 0:,} episodes."
+        when = "in the last step" if "trainer" in summary else f"after {summary['episodes'] or 0:,} episodes"
+        yield f"Return: {number(summary['episode_return'])}, {when}."
     if target := summary.get("to_target"):
         outcome = "was not reached" if target["reached"] is False else "cannot be judged: no episode's return was seen"
         if target["reached"]:

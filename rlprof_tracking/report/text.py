@@ -71,6 +71,13 @@ def reached_runs(to_target: Mapping[str, Any]) -> str:
     return f"{to_target['reached_runs']} of {to_target['runs_with_returns']}"
 
 
+def hours_columns(summary: Mapping[str, Any]) -> dict[str, str]:
+    """The headings of the GPU hours that this run knows by phase, by their keys."""
+    headings = {"gpu_hours": "GPU hours", "idle_gpu_hours": "idle GPU hours"}
+    phases = summary["phase_stats"].values()
+    return {key: heading for key, heading in headings.items() if any(stats.get(key) is not None for stats in phases)}
+
+
 def location_text(location: Mapping[str, object]) -> str:
     """Where a tracker keeps a run."""
     return ", ".join(f"{key} {value}" for key, value in location.items() if isinstance(value, str))

@@ -30,14 +30,9 @@ class NotProfiledError(ValueError):
     """The MLflow run exists, and holds no run folder."""
 
 
-def fetch_run(run_id: str, target: Path, tracking_uri: str | None = None) -> tuple[Path, dict[str, str]]:
-    """Download the run's source files below `target`. Raises `ValueError` if it cannot.
-
-    Returns:
-        Their folder, and the MLflow run's parameters and tags.
-    """
-    with _client_for_run(run_id, tracking_uri) as client:
-        data = client.get_run(run_id).data
+def fetch_run(run_id: str, target: Path, tracking_uri: str | None = None) -> Path:
+    """Download the run's source files below `target`, and return their folder. Raises `ValueError` if it cannot."""
+    with client_for_run(run_id, tracking_uri) as client:
         stored = {item.path for item in client.list_artifacts(run_id, PREFIX.rstrip("/"))}
         for name in (META, WINDOWS):
             if PREFIX + name not in stored:
@@ -46,14 +41,21 @@ def fetch_run(run_id: str, target: Path, tracking_uri: str | None = None) -> tup
                     "ends, or from rlprof push"
                 )
             path = client.download_artifacts(run_id, PREFIX + name, str(target))
-    return Path(path).parent, {**data.params, **data.tags}
+    return Path(path).parent
+
+
+def fetch_labels(run_id: str, tracking_uri: str | None = None) -> dict[str, str]:
+    """The MLflow run's parameters and tags."""
+    with client_for_run(run_id, tracking_uri) as client:
+        data = client.get_run(run_id).data
+    return {**data.params, **data.tags}
 
 
 def fetch_metrics(
     run_id: str, keys: re.Pattern[str], tracking_uri: str | None = None
 ) -> dict[str, list[tuple[int, float]]]:
     """Each metric whose key matches, as Unix milliseconds and values, oldest first."""
-    with _client_for_run(run_id, tracking_uri) as client:
+    with client_for_run(run_id, tracking_uri) as client:
         return {
             key: sorted((point.timestamp, point.value) for point in client.get_metric_history(run_id, key))
             for key in client.get_run(run_id).data.metrics
@@ -91,7 +93,7 @@ def _pages(search: Any, *arguments: object, **options: object) -> Iterator[Any]:
         yield from page
 
 
-def _client_for_run(run_id: str, tracking_uri: str | None) -> contextlib.AbstractContextManager[Any]:
+def client_for_run(run_id: str, tracking_uri: str | None) -> contextlib.AbstractContextManager[Any]:
     if not re.fullmatch(r"\w[\w-]*", run_id):
         raise ValueError(f"{run_id!r} is not an MLflow run id")
     return _client(tracking_uri, f"fetch the MLflow run {run_id} from")
@@ -104,7 +106,7 @@ def _client(tracking_uri: str | None, doing: str) -> Iterator[Any]:
     import mlflow
     from mlflow.exceptions import MlflowException
 
-    uri = _existing_store(tracking_uri or (mlflow.get_tracking_uri() if mlflow.is_tracking_uri_set() else None))
+    uri = existing_store(tracking_uri)
     try:
         with _client_settings():
             yield mlflow.MlflowClient(uri)
@@ -113,9 +115,11 @@ def _client(tracking_uri: str | None, doing: str) -> Iterator[Any]:
         raise ValueError(f"cannot {doing} {reason:.300}") from None
 
 
-def _existing_store(uri: str | None) -> str:
+def existing_store(uri: str | None) -> str:
     """MLflow would create a database that is missing, only to find no run in it."""
-    uri = uri or absolute(DEFAULT_URI)
+    import mlflow
+
+    uri = uri or (mlflow.get_tracking_uri() if mlflow.is_tracking_uri_set() else absolute(DEFAULT_URI))
     if is_missing(uri):
         raise ValueError(f"there is no MLflow database at {local_path(uri)}; set MLFLOW_TRACKING_URI or --tracking-uri")
     return uri

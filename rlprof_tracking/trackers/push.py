@@ -8,6 +8,7 @@ from typing import Any
 
 from rlprof_tracking.records.faults import describe
 from rlprof_tracking.records.update import RunInfo, Snapshot, Update
+from rlprof_tracking.trackers.base import FullTracker
 from rlprof_tracking.trackers.choose import BY_NAME
 from rlprof_tracking.trackers.delivery import Delivery, batches
 
@@ -19,11 +20,12 @@ def push(
     status: str,
     files: Sequence[Path],
     snapshot: Snapshot | None = None,
+    tracker: FullTracker | None = None,
 ) -> dict[str, Any]:
     """Send the updates that the tracker lacks, and the files. Returns its location; raises `OSError` if it fails."""
     if name not in BY_NAME:
         raise ValueError(f"unknown tracker {name!r}; choose from {', '.join(BY_NAME)}")
-    tracker = BY_NAME[name]()
+    tracker = tracker or BY_NAME[name]()
     delivery = Delivery(tracker, run)
     try:
         tracker.prepare(run, adopt=True)

@@ -18,9 +18,10 @@ _OPEN_STEPS = 1024
 class NoTimersError(ValueError):
     """The log holds no timer of any trainer that was looked for."""
 
-    def __init__(self, source: str, tables: Sequence[TrainerTable]) -> None:
+    @classmethod
+    def of(cls, source: str, tables: Sequence[TrainerTable]) -> NoTimersError:
         sought = ", ".join(f"{table.marks[0]} ({table.name})" for table in tables)
-        super().__init__(
+        return cls(
             f"{source} has no whole step with a trainer's timers; looked for {sought}. "
             "For another trainer, give its table with --trainer FILE.toml"
         )
@@ -59,7 +60,7 @@ def recognise(
         earlier.append(row)
         for table, _ in found.values():
             return table, chain(earlier, remaining)
-    raise NoTimersError(source, tables)
+    raise NoTimersError.of(source, tables)
 
 
 def whole_steps(table: TrainerTable, rows: Iterable[LogRow]) -> Iterator[LoggedStep]:

@@ -25,13 +25,13 @@ def read_log(log: TrainerLog, tables: Sequence[TrainerTable]) -> tuple[RunMeta, 
     source = redact(log.source)
     table, rows = recognise(source, log.rows, tables)
     steps = whole_steps(table, rows)
-    first = next(steps, None)  # a console log's config comes before it
+    first = next(steps, None)  # a console log's config has been read by then
     table = table.under(log.config)
     tally = _StepTally(table, numbers_for(table, log.config))
     tally.add_all(chain([first], steps) if first else ())
     windows = tally.windows()
     if not windows:
-        raise NoTimersError(source, [table])
+        raise NoTimersError.of(source, [table])
 
     notes = [*log.notes, *tally.notes(), *table.file.notes]
     gpus = tally.gpus
@@ -49,6 +49,7 @@ def read_log(log: TrainerLog, tables: Sequence[TrainerTable]) -> tuple[RunMeta, 
         status=log.status,
         started_unix_ms=log.started_unix_ms,
         framework=redact(table.name),
+        timed_by_trainer=True,
         read_from=source,
         device="cuda" if gpus else "unknown",
         cores=0,
@@ -123,7 +124,7 @@ class _StepTally:
     def _close(self) -> None:
         if self._last is None or not self._open_steps:
             return
-        position = self._env_steps or max(self._last.number, 0)
+        position = max(self._last.number, 0)  # the trainer's own, so that our curves lie beside its
         window = replace(self._open.total(), step=position, unix_ms=self._last.unix_ms)
         self._closed.append(_with_last_return(window))
         self._open = WindowSum()

@@ -120,6 +120,11 @@ def known_tables() -> tuple[TrainerTable, ...]:
     return tuple(_read_table(path) for path in sorted(_TABLES.glob("*.toml")))
 
 
+def tables_for(trainer: str | None) -> tuple[TrainerTable, ...]:
+    """Those to look for in a log: that of `trainer`, or without one all that are known."""
+    return (find_table(trainer),) if trainer else known_tables()
+
+
 def find_table(trainer: str) -> TrainerTable:
     """`trainer` is the name of a known one, or a TOML file. Raises `ValueError` for anything else."""
     for table in known_tables():

@@ -2,20 +2,16 @@
 
 from __future__ import annotations
 
-import re
-
 import numpy as np
 
 from rlprof_tracking.saved_logs.dates import Timestamps
 from rlprof_tracking.saved_logs.log_rows import LogRows
 from rlprof_tracking.trackers.mlflow_fetch import fetch_metrics
-
-# With MLFLOW_SYSTEM_METRICS_NODE_ID, each machine's keys carry its name.
-_KEY = re.compile(r"system/(?:(?P<node>.+)/)?gpu_(?P<index>\d{1,4})_utilization_percentage")
+from rlprof_tracking.trainer_logs.stores.mlflow import GPU_KEY
 
 
 def read_mlflow_run(run_id: str, tracking_uri: str | None) -> LogRows:
-    metrics = fetch_metrics(run_id, _KEY, tracking_uri)
+    metrics = fetch_metrics(run_id, GPU_KEY, tracking_uri)
     if not metrics:
         raise ValueError(
             "the run has no system/gpu_N_utilization_percentage; MLflow logs it on a machine with a GPU, "
@@ -28,7 +24,7 @@ def read_mlflow_run(run_id: str, tracking_uri: str | None) -> LogRows:
         wrong = (util_pct < 0) | (util_pct > 100)
         if wrong.any():
             raise ValueError(f"{key} = {util_pct[wrong][0]:g} is outside 0-100")
-        gpu = _KEY.sub(lambda match: f"{match['node'] or 'system'}/{match['index']}", key)
+        gpu = GPU_KEY.sub(lambda match: f"{match['node'] or 'system'}/{match['index']}", key)
         rows.extend([0] * len(points), [gpu] * len(points), util_pct)
         times_ms.append(time_ms)
     rows.stamps = Timestamps(np.concatenate(times_ms), unix=True, tick_ms=0)

@@ -8,17 +8,18 @@ from rlprof_tracking.trainer_logs.log import TrainerLog
 from rlprof_tracking.trainer_logs.stores import tensorboard, text, wandb
 
 _BY_FILE_NAME = {wandb.RUN_FILES: wandb.read_run_file, tensorboard.EVENT_FILES: tensorboard.read_events}
+_TEXT_FILES = ("*.log", "*.log.gz", "*.out", "*.jsonl")
 
 
 def logs_under(folder: Path) -> list[Path]:
-    """The W&B run folders at any depth, or else the folders with TensorBoard's event files."""
+    """At any depth: W&B's run folders, or else TensorBoard's, or else text logs. One run often has all three."""
     for pattern in _BY_FILE_NAME:
         if any(folder.glob(pattern)):
             return [folder]
     for pattern in _BY_FILE_NAME:
         if found := {file.parent.resolve(): file.parent for file in sorted(folder.rglob(pattern))}:
             return list(found.values())
-    return []
+    return sorted(file for pattern in _TEXT_FILES for file in folder.rglob(pattern) if file.is_file())
 
 
 def open_path(path: Path) -> TrainerLog:

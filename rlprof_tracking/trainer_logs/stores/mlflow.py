@@ -26,6 +26,8 @@ def read_mlflow_log(client: Any, run_id: str, tables: Sequence[TrainerTable]) ->
         started_unix_ms=run.info.start_time or 0,
         config={key.replace("/", "."): value for key, value in run.data.params.items() if not key.startswith(PREFIX)},
     )
+    if run.info.status == "RUNNING":
+        log.notes.append("MLflow has not been told of this run's end, so it may still be going")
     scalars = []
     for key in run.data.metrics:
         if GPU_KEY.fullmatch(key):
