@@ -29,10 +29,11 @@ test-frameworks-%: .venvs/%/.ready
 environments: $(VENV)/.dev $(FRAMEWORKS:%=.venvs/%/.ready)
 
 .PRECIOUS: .venvs/%/.ready
-.venvs/%/.ready: tests/frameworks/%/requirements.txt pyproject.toml
+.venvs/%/.ready: tests/frameworks/%/*.txt pyproject.toml
 	$(PYTHON) -m venv .venvs/$*
 	.venvs/$*/bin/pip install -q $(TORCH)
-	.venvs/$*/bin/pip install -q -e . pytest pytest-rerunfailures pytest-timeout -r $<
+	.venvs/$*/bin/pip install -q -e . pytest pytest-rerunfailures pytest-timeout -r tests/frameworks/$*/requirements.txt
+	$(foreach file,$(filter %/without-dependencies.txt,$^),.venvs/$*/bin/pip install -q --no-deps -r $(file))
 	touch $@
 
 lint: $(VENV)/.dev
@@ -46,6 +47,7 @@ benchmarks: $(VENV)/.dev .venvs/loops/.ready
 	$(BIN)/python benchmarks/length.py
 	$(BIN)/python benchmarks/short_calls.py
 	$(BIN)/python benchmarks/many_runners.py
+	$(BIN)/python benchmarks/trainer_log.py
 	$(BIN)/python benchmarks/overhead.py
 
 $(VENV)/.torch:

@@ -17,7 +17,7 @@ from rlprof_tracking.analysis.compare.learning import Attempt, shared_target
 from rlprof_tracking.analysis.compute import compute_report
 from rlprof_tracking.analysis.returns import SPENDING, LearningCurve, episode_return
 from rlprof_tracking.live.run import Run, load_runs
-from rlprof_tracking.live.sources import is_remote, logs_in
+from rlprof_tracking.live.sources import holds_runs, is_remote, logs_in
 from rlprof_tracking.records import folder
 from rlprof_tracking.records.meta import RunMeta
 from rlprof_tracking.records.window import Window, WindowSum
@@ -51,7 +51,7 @@ def usage_under(
     fetched: list[Run] = []  # their folders last as long as they do
     for source in sources:
         path = Path(source).expanduser()
-        if not is_remote(source) and not logs_in(path):
+        if not is_remote(source) and (holds_runs(path) or not logs_in(path)):
             roots.append(path)
             continue
         try:

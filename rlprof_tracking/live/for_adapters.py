@@ -10,6 +10,7 @@ from rlprof_tracking.live.launch import Launch
 from rlprof_tracking.live.loop import Loop
 from rlprof_tracking.live.options import OptionArguments
 from rlprof_tracking.live.stopping import Training
+from rlprof_tracking.live.trainer.run import TrainerRun
 from rlprof_tracking.measure.envs.layers import can_watch
 from rlprof_tracking.measure.envs.search import find_envs
 from rlprof_tracking.measure.libraries import Library, PoolClass
@@ -17,8 +18,9 @@ from rlprof_tracking.measure.patch.attributes import subclasses
 from rlprof_tracking.measure.patch.hiding import calling_frames, compiled_as
 from rlprof_tracking.measure.patch.patching import PatchSet
 from rlprof_tracking.measure.patch.stubs import Original
-from rlprof_tracking.measure.stacks import variables_of
+from rlprof_tracking.measure.stacks import outwards, variables_of
 from rlprof_tracking.measure.timing.spans import Span
+from rlprof_tracking.records.faults import Faults
 
 __all__ = [  # noqa: RUF022
     # Declaring an adapter
@@ -26,7 +28,7 @@ __all__ = [  # noqa: RUF022
     # Attaching it to a script, and giving it a callback
     "Host", "Launch", "PatchSet", "Original", "RunHandle", "OptionArguments", "end_open_runs",
     # Measuring one training
-    "Hooks", "Loop", "Span", "Training", "RayActors", "Member", "Report",
+    "Hooks", "Loop", "Span", "Training", "RayActors", "Member", "Report", "TrainerRun", "Faults",
     # Looking at the user's objects and code without disturbing them
-    "can_watch", "find_envs", "subclasses", "calling_frames", "variables_of", "compiled_as",
+    "can_watch", "find_envs", "subclasses", "calling_frames", "outwards", "variables_of", "compiled_as",
 ]  # fmt: skip

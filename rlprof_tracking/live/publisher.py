@@ -237,11 +237,13 @@ class Publisher:
     def _keep_notes(self) -> None:
         self.run.meta.notes = list(dict.fromkeys([*self.run.meta.notes, *self.faults.notes]))
 
-    def check_budget(self, open_ns: int, open_steps: int, unix_ms: int) -> None:
-        """`open_ns` and `open_steps` are in no published window yet."""
+    def check_budget(self, open_ns: int, open_steps: int, unix_ms: int, cannot_stop: str = "") -> None:
+        """`open_ns` and `open_steps` are in no published window yet. `cannot_stop` says why training will go on."""
         if self.run.meta.budget and not self.stop_wanted:
             step = sum(self._steps.values()) + open_steps
             if alert := self._budget.check(open_ns + self._held_ns(), step, unix_ms, self._feed.explain):
+                if cannot_stop:
+                    alert.update(stop=False, message=f"the budget is spent, and training goes on: {cannot_stop}")
                 self.stop_wanted = True
                 self._alerts.notify(alert)
 

@@ -134,9 +134,15 @@ def load_run(path: str | os.PathLike[str], *, trainer: str | None = None, tracki
     for prepare in before_loading:
         prepare(run_dir)
     logs = sources.logs_in(run_dir)
-    if len(logs) > 1:
+    if len(logs) > 1 and not sources.holds_runs(run_dir):
         raise ValueError(f"{run_dir} is not a run folder, and holds {len(logs)} logs; name one, such as {logs[-1]}")
-    return _fetch_run(str(logs[0]), trainer, tracking_uri) if logs else read_run(run_dir)
+    if len(logs) == 1:
+        try:
+            return _fetch_run(str(logs[0]), trainer, tracking_uri)
+        except NoTimersError:
+            if not sources.holds_runs(run_dir):
+                raise
+    return read_run(run_dir)
 
 
 def load_runs(source: str, *, trainer: str | None = None, tracking_uri: str | None = None) -> Iterator[tuple[str, Run]]:

@@ -28,14 +28,17 @@ def is_remote(source: str) -> bool:
 
 
 def logs_in(path: Path) -> list[Path]:
-    """What may be trainers' logs at `path`. A folder with runs of ours has none, or those would count twice."""
+    """What may be trainers' logs at `path`."""
     if not path.is_dir():
         return [path] if path.exists() else []
     if folder.source_path(path, folder.WINDOWS).exists() or folder.holds_run(path):
         return []
-    if any(folder.is_our_meta(meta) for meta in path.rglob(folder.META)):
-        return []
     return stores.logs_under(path)
+
+
+def holds_runs(path: Path) -> bool:
+    """Whether runs of ours lie under it. Their trackers' files may lie there too, and must not count again."""
+    return any(path.rglob(folder.WINDOWS)) or any(map(folder.is_our_meta, path.rglob(folder.META)))
 
 
 def fetch_into(scratch: Path, source: str, trainer: str | None, tracking_uri: str | None) -> Path:

@@ -55,7 +55,8 @@ class RunPart:
         all_figures = figures(ranks, meta)
         wrappers = all_figures.get("env", {}).get("wrappers", ())
         job = add_windows(ranks)
-        windows = whole_windows(series)
+        # A trainer's windows are whole steps, however much their lengths differ.
+        windows = series if meta.timed_by_trainer else whole_windows(series)
         return cls(
             wall_ns=ranks[0].wall_ns,
             figures={key: all_figures[key] for key in _FIGURES},
