@@ -1,4 +1,4 @@
-"""Trains PPO with a slow line, then with its fix, and compares the two. Nothing leaves this machine."""
+"""Trains PPO with a slow line, then with its fix, compares the two, and reads a verl log. All of it is local."""
 
 from __future__ import annotations
 
@@ -30,6 +30,7 @@ from stable_baselines3.common.env_util import make_vec_env
 from rlprof_tracking.cli import main as rlprof
 from rlprof_tracking.sb3 import ProfilerCallback
 
+VERL_LOG = Path(__file__).resolve().with_name("verl_logs") / "before.log"
 PENALTIES = [(position / 16_000, abs(position) / 160_000) for position in range(-38_400, 38_401)]
 
 
@@ -83,6 +84,8 @@ def main() -> None:
     runs.append(train("fixed", StayCentredFixed, args.steps))
     print("\n3. What the fix has gained.\n")
     rlprof(["compare", *map(str, runs)])
+    print("\n4. A run that was never profiled: a console log in verl's form, with made-up times.")
+    rlprof(["report", str(VERL_LOG), "--html", str(folder / "verl.html")])
 
     def command(program: str, *arguments: object) -> str:
         return shlex.join([str(Path(sys.executable).with_name(program)), *map(str, arguments)])

@@ -16,4 +16,5 @@ def test_the_demo_fills_all_three_trackers_and_its_alert_fires(mlflow_client):
             ("mlflow", "wandb", "tensorboard"), run.history.update_count
         )
     assert len(mlflow_client.search_runs(["0"])) == 2
+    assert "raise trainer.test_freq (now 2)" in output
     assert all(command in output for command in ("mlflow ui", "tensorboard --logdir", "wandb leet"))
