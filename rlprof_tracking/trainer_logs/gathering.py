@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections import Counter, OrderedDict, deque
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from itertools import chain, islice
+from itertools import chain, filterfalse, islice
 
 from rlprof_tracking.trainer_logs.log import LogRow
 from rlprof_tracking.trainer_logs.steps import is_movable
@@ -44,7 +44,7 @@ def recognise(
 
     def watched() -> Iterator[LogRow]:
         for row in rows:
-            for key in sorted(row.metrics.keys() - seen_keys):
+            for key in filterfalse(seen_keys.__contains__, row.metrics):
                 seen_keys.add(key)
                 for table in tables:
                     if table.own_key(key) in table.marks:
@@ -71,7 +71,7 @@ def whole_steps(table: TrainerTable, rows: Iterable[LogRow]) -> Iterator[LoggedS
     fingerprints: set[int] = set()
     has_step_timer = False
     for step in _joined_rows(table, rows):
-        fingerprint = hash((step.number, *_times(table, step.numbers).values()))
+        fingerprint = hash((step.number, *sorted(_times(table, step.numbers).values())))
         if fingerprint in fingerprints:
             continue
         fingerprints.add(fingerprint)
@@ -85,7 +85,7 @@ def whole_steps(table: TrainerTable, rows: Iterable[LogRow]) -> Iterator[LoggedS
 
 
 def _times(table: TrainerTable, numbers: dict[str, float]) -> dict[str, float]:
-    return {key: numbers[key] for key in (table.file.step, *table.timers) if key in numbers}
+    return {key: value for key, value in numbers.items() if key in table.timers or key == table.file.step}
 
 
 def _joined_rows(table: TrainerTable, rows: Iterable[LogRow]) -> Iterator[LoggedStep]:

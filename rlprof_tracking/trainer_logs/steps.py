@@ -1,11 +1,10 @@
 """One logged step as a window. Pure, so that a stored log and a running trainer are read alike.
 
-    window = step_window(find_table("verl"), {"timing_s/step": 30.0, "timing_s/gen": 20.0})
+    window = window_of(find_table("verl"), {"timing_s/step": 30.0, "timing_s/gen": 20.0}, gpus=8)
 """
 
 from __future__ import annotations
 
-from collections import Counter
 from collections.abc import Mapping
 
 from rlprof_tracking.records.returns import EPISODES_IN_MEAN, ReturnPoint
@@ -20,30 +19,24 @@ _LONGEST_S = 1e7
 _MOST_GPUS = 2**17
 
 
-def step_window(table: TrainerTable, metrics: Mapping[str, object], gpus: int | None = None) -> Window | None:
-    """The window of one step's metrics as the trainer logs them, or `None` if they hold no time.
-
-    `gpus` counts where the metrics do not tell. The window's `step` and `unix_ms` are left to the caller.
-    """
-    numbers = table.pick(metrics)
-    return window_of(table, numbers, gpu_count(table, numbers) or gpus)
-
-
 def gpu_count(table: TrainerTable, numbers: Mapping[str, float]) -> int | None:
     count = table.figures["gpus"].value(numbers)
     return round(count) if count is not None and 0.5 < count < _MOST_GPUS else None
 
 
 def window_of(table: TrainerTable, numbers: Mapping[str, float], gpus: int | None, updates: int = 1) -> Window | None:
-    """`numbers` are under the table's keys. The step's time and the tokens are means over `updates` steps."""
+    """`None` if the numbers, which are under the table's keys, hold no time.
+
+    The step's time and the tokens are means over `updates` steps. `step` and `unix_ms` are left to the caller.
+    """
     phase_ns: dict[str, int] = {}
-    part_ns: Counter[str] = Counter()
+    part_ns: dict[str, int] = {}
     for name, seconds in _own_seconds(table, numbers, updates):
         if time_ns := round(seconds * _NS_PER_S):
             phase, _, part = name.partition("/")
             phase_ns[phase] = phase_ns.get(phase, 0) + time_ns
             if part:
-                part_ns[name] += time_ns
+                part_ns[name] = part_ns.get(name, 0) + time_ns
     wall_ns = sum(phase_ns.values())
     if not wall_ns:
         return None
@@ -60,7 +53,7 @@ def window_of(table: TrainerTable, numbers: Mapping[str, float], gpus: int | Non
         gpu_held_ns=wall_ns * (gpus or 0),
         phase_ns=phase_ns,
         phase_calls={phase: max(updates, 1) for phase in phase_ns if phase != "other"},
-        part_ns=dict(part_ns),
+        part_ns=part_ns,
         # The trainer's mean is of a whole batch, so it weighs as much as a full mean of ours.
         returns=() if reward is None else (ReturnPoint(wall_ns, env_steps, EPISODES_IN_MEAN, reward),),
     )
@@ -73,7 +66,7 @@ def _count(value: float | None) -> int:
 def _own_seconds(table: TrainerTable, numbers: Mapping[str, float], updates: int) -> list[tuple[str, float]]:
     """Each timer's phase, and its time without that of the timers within it. What the step has left is `other`."""
     step = table.file.step
-    logged = {key: numbers[key] for key in table.timers if 0 < numbers.get(key, 0) < _LONGEST_S}
+    logged = {key: numbers[key] for key in table.timers if key in numbers and 0 < numbers[key] < _LONGEST_S}
     left = dict(logged)
     if 0 < numbers.get(step, 0) < _LONGEST_S:
         left[step] = numbers[step] * updates

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import functools
 import re
-from collections.abc import Mapping
-from dataclasses import dataclass, field, replace
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -60,8 +60,8 @@ class TrainerTable:
     file: _TableFile
     timers: Mapping[str, Timer]  #: in the order in which they get their places
     figures: Mapping[str, Formula]
-    keys: frozenset[str]  #: all that the table reads
-    _own_keys: dict[str, str] = field(default_factory=dict, compare=False)  # remembers `own_key`
+    #: Gives the table's name for a logged key, or "" if the table has no use for it.
+    own_key: Callable[[str], str]
 
     @property
     def name(self) -> str:
@@ -72,22 +72,12 @@ class TrainerTable:
         """The keys by which the trainer is recognised."""
         return self.file.marks or list(self.timers)
 
-    def own_key(self, logged_key: str) -> str:
-        """The table's name for a logged key, or "" if the table has no use for it."""
-        if logged_key not in self._own_keys:
-            key = logged_key
-            for pattern, replacement in self.file.aliases.items():
-                key = re.sub(pattern, replacement, key)
-            self._own_keys[logged_key] = key if key in self.keys else ""
-        return self._own_keys[logged_key]
-
     def pick(self, metrics: Mapping[str, object]) -> dict[str, float]:
         """The numbers that the table reads, under its own keys."""
         numbers = {}
-        for logged_key, value in metrics.items():
-            key = self.own_key(logged_key)
-            if key and (number := as_number(value)) is not None:
-                numbers[key] = number
+        for logged_key in filter(self.own_key, metrics):
+            if (number := as_number(metrics[logged_key])) is not None:
+                numbers[self.own_key(logged_key)] = number
         if not numbers.keys().isdisjoint(self.file.other_process_marks):
             for key in self.file.other_process_repeats:
                 numbers.pop(key, None)
@@ -159,7 +149,14 @@ def _table_of(file: _TableFile) -> TrainerTable:
     keys = {file.step, file.step_number, *timers, *file.marks, *file.other_process_marks}
     keys.update(key for formula in figures.values() for key in formula.keys)
     in_order = dict(sorted(timers.items(), key=lambda item: _turn(item[1])))
-    return TrainerTable(file, in_order, figures, frozenset(keys - {""}))
+
+    @functools.lru_cache(maxsize=2**14)
+    def own_key(key: str) -> str:
+        for pattern, replacement in file.aliases.items():
+            key = re.sub(pattern, replacement, key)
+        return key if key in keys else ""
+
+    return TrainerTable(file, in_order, figures, own_key)
 
 
 def _check_timers(timers: Mapping[str, Timer], step: str) -> None:

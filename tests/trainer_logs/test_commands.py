@@ -20,7 +20,7 @@ PAGE = (ROOT / "docs/trainer-logs.md").read_text()
 def test_report_gives_the_verdict_the_cost_and_the_switch(rlprof):
     status, output, _ = rlprof("report", verl_log(), "--html", "pages/verl.html")
     assert status == 0
-    for text in (output, Path("pages/verl.html").read_text()):
+    for text in (output, Path("pages/verl.html").read_text().replace("\xa0", " ")):
         assert all(part in text for part in ("eval, 50 % of the time", "0.889 GPU hours", "trainer.test_freq"))
 
 

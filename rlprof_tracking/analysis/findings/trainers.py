@@ -17,7 +17,7 @@ class _Cost(NamedTuple):
     id: str
     subject: str  #: a phase, or "phase/part"
     words: str
-    least_pct: float  #: of the run; the slowest phase is reported with less
+    least_pct: float  #: of the run; the bottleneck is reported with less
     saved: float  #: the part of its time that the gain assumes to go
     fix: str  #: for a trainer whose table has no advice on it
 
@@ -46,7 +46,8 @@ def costly_phases(run: Steady) -> Iterator[Finding]:
         if cost.subject == "update" and log_probs_pct:  # they have a finding of their own
             share -= log_probs_pct
             words += ", without log-probs,"
-        if share >= cost.least_pct or cost.subject == run.figures["bottleneck_phase"]:
+        is_bottleneck = cost.subject == run.figures["bottleneck_phase"] and share >= run.share_pct(cost.subject) / 2
+        if share >= cost.least_pct or is_bottleneck:
             evidence = _evidence(run, share)
             seen = f"{words} took {_in_words(evidence)}."
             if cost.saved == _HALVED:

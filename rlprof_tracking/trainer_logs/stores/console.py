@@ -9,14 +9,15 @@ from collections.abc import Iterable, Iterator
 
 from rlprof_tracking.trainer_logs.log import LogRow, TrainerLog, flattened
 
-LINE_END = re.compile(r"\n|\Z")
+_REST_OF_LINE = re.compile(r".*\n?")
 
 
 class EntryForm:
-    """An entry reaches from `start` to the next `end`. A start begins with plain text, which is quick to search for."""
+    """An entry reaches from `start` to the next `end`."""
 
+    sign: str  #: a text that every start holds, which is far quicker to search for than the start
     start: re.Pattern[str]
-    end = LINE_END
+    end = _REST_OF_LINE
 
     def __init__(self, log: TrainerLog) -> None:
         self.log = log
@@ -39,6 +40,7 @@ def _before(start: re.Match[str]) -> str:
 class CommandLine(EntryForm):
     """`python -m verl.trainer.main_ppo trainer.test_freq=5`, as `set -x` and `ray job submit` echo it."""
 
+    sign = "-m "
     start = re.compile(r" -m +[\w.]*main\w* ")
     _OVERRIDE = re.compile(r"""\s['"]?\+*(\w+(?:\.\w+)+)=([^\s'"]+)""")
 
@@ -50,6 +52,7 @@ class CommandLine(EntryForm):
 class VerlConfig(EntryForm):
     """The whole config as `pprint` lays it out, with Ray's prefix on each line and others' lines in between."""
 
+    sign = "{'actor_rollout_ref"
     start = re.compile(r"\{'actor_rollout_ref': ")
     # Keys are sorted, and no section after the trainer's holds a switch of ours.
     end = re.compile(r"'trainer': \{(?s:.*?)\}(?=\}\s*\n|,\s*\n(?:[^\n]*\) )? '\w+': )")
@@ -71,6 +74,7 @@ class VerlConfig(EntryForm):
 class VerlRow(EntryForm):
     """`step:3 - timing_s/gen:24.7 - perf/throughput:59.1`"""
 
+    sign = "step:"
     start = re.compile(r"step:(?<!\wstep:)(\d{1,12})(?= - )")
     _FIELD = re.compile(r" - ([^:\n]+):(\S+)")
     _SAMPLE = re.compile(r"\[(?:prompt|response|ground_truth)\]")
@@ -99,25 +103,30 @@ class _PrintedDict(EntryForm):
 class SkyRlDict(_PrintedDict):
     """`Step 3:`, and then a dict with a line for each key."""
 
+    sign = "Step "
     start = re.compile(r"Step (\d{1,12}):[ \t]*\n")
     end = re.compile(r"'[^'\n]+/[^'\n]+': [^,{}\n]+\}")
 
 
 class SlimeDict(_PrintedDict):
+    sign = "{"
     start = re.compile(r"perf (\d{1,12}): \{")
 
 
 class SlimeRolloutDict(_PrintedDict):
+    sign = "{"
     start = re.compile(r"rollout (\d{1,12}): \{")
 
 
 class OpenRlhfDict(_PrintedDict):
+    sign = "Global step "
     start = re.compile(r"Global step (\d{1,12}): \{")
 
 
 class RslRlIteration(EntryForm):
     """A block of labelled lines under `Learning iteration 3/1500`."""
 
+    sign = "Learning iteration "
     start = re.compile(r"Learning iteration (\d{1,12})/")
     end = re.compile(r"Iteration time:")
     _FIGURES = (
@@ -135,6 +144,7 @@ class RslRlIteration(EntryForm):
 class RlGamesRates(EntryForm):
     """A line of rates. The seconds follow from the frames of an epoch, which take two lines to tell."""
 
+    sign = "fps step and policy inference: "
     start = re.compile(
         r"fps step: (\d+\.?\d*) fps step and policy inference: (\d+\.?\d*) +fps total: (\d+\.?\d*) "
         r"epoch: (\d{1,12})\S* frames: (\d+)"

@@ -14,6 +14,7 @@ _STEP_KEYS = ("step", "global_step", "_step", "iteration")
 
 
 class JsonLine(EntryForm):
+    sign = "{"
     start = re.compile(r'\{(?<![^\n]\{)(?= *")')
 
     def rows(self, start: re.Match[str], body: str) -> Iterator[LogRow]:

@@ -57,6 +57,8 @@ class _EntryFinder:
     def rows_in(self, text: str) -> Iterator[LogRow]:
         text = self._unfinished + text
         self._unfinished = ""
+        if self._form.sign not in text:
+            return
         starts = list(self._form.start.finditer(text))
         for start, following in zip_longest(starts, starts[1:]):
             limit = following.start() if following else len(text)
