@@ -49,7 +49,9 @@ def main() -> None:
             sys.exit(f"{read} of {steps} steps were read")
         cpu_s = after.ru_utime + after.ru_stime - before.ru_utime - before.ru_stime
         peak_mb = after.ru_maxrss * (1 if sys.platform == "darwin" else 1024) / 1e6
-        print(f"{args.mb} MB, {kind}: {steps:,} steps in {wall_s:.1f} s ({cpu_s:.1f} s of CPU), {peak_mb:.0f} MB so far")
+        print(
+            f"{args.mb} MB, {kind}: {steps:,} steps in {wall_s:.1f} s ({cpu_s:.1f} s of CPU), {peak_mb:.0f} MB so far"
+        )
 
 
 if __name__ == "__main__":

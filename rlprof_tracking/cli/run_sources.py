@@ -37,7 +37,9 @@ class RunSources:
         target: That of `--target-return`.
     """
 
-    def __init__(self, trainer: str | None, tracking_uri: str | None, keys: Sequence[str], target: float | None) -> None:
+    def __init__(
+        self, trainer: str | None, tracking_uri: str | None, keys: Sequence[str], target: float | None
+    ) -> None:
         self.notes: list[str] = []
         self._tracking_uri = tracking_uri
         self._trainer = trainer

@@ -10,7 +10,17 @@ from typing import TYPE_CHECKING, Any
 
 from rlprof_tracking.analysis.verdict import device_kind, gain
 from rlprof_tracking.records.streams import write_safely
-from rlprof_tracking.report.text import ROLE_HEADINGS, console, duration, hours_columns, number, pct, printable, role_cells, table
+from rlprof_tracking.report.text import (
+    ROLE_HEADINGS,
+    console,
+    duration,
+    hours_columns,
+    number,
+    pct,
+    printable,
+    role_cells,
+    table,
+)
 
 if TYPE_CHECKING:
     from rich.console import Console

@@ -1,6 +1,6 @@
 """One logged step as a window. Pure, so that a stored log and a running trainer are read alike.
 
-    window = window_of(find_table("verl"), {"timing_s/step": 30.0, "timing_s/gen": 20.0}, gpus=8)
+window = window_of(find_table("verl"), {"timing_s/step": 30.0, "timing_s/gen": 20.0}, gpus=8)
 """
 
 from __future__ import annotations

@@ -97,7 +97,12 @@ def test_each_slow_phase_gets_its_own_switch(timer, finding, switch):
 
 
 def test_skyrl():
-    row = {"timing/step": "20.0", "timing/generate": "8.0", "timing/train_critic_and_policy": "11.0", "trainer/epoch": 0}
+    row = {
+        "timing/step": "20.0",
+        "timing/generate": "8.0",
+        "timing/train_critic_and_policy": "11.0",
+        "trainer/epoch": 0,
+    }
     block = "".join(f"(entry pid=7) {line}\n" for line in pprint.pformat(row, width=40).splitlines())
     steps = [f"(entry pid=7) INFO Step {step}: \n{block}Training: 10%|█ | 1/10\n" for step in (1, 2, 3)]
     Path("job.out").write_text(block[60:] + "".join(steps)[:-90])  # it begins and ends within a step

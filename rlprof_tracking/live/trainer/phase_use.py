@@ -39,7 +39,7 @@ class PhaseUse:
         """`window` is that of the time from `start_s` to `end_s`."""
         changes = self._changes_between(start_s - LOOKBACK_S, end_s)
         if len(window.phase_ns) == 1:  # such as the first validation, which no timer marks
-            changes = [(start_s, *window.phase_ns)]
+            changes = [(start_s, phase) for phase in window.phase_ns]
         seen_ns = {}
         busy_ns = {}
         read = []

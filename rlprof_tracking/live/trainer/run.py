@@ -1,10 +1,10 @@
 """The run itself. The training thread only hands rows over; a thread of ours reads the GPUs and publishes.
 
-    run = TrainerRun(options, "verl", config, writers=[], cannot_stop="")
-    with run.timer("timing_s/gen"):
-        ...
-    run.add_row({"timing_s/step": 30.0, "timing_s/gen": 20.0}, step=1, last_step=100)
-    run.end("finished")
+run = TrainerRun(options, "verl", config, writers=[], cannot_stop="")
+with run.timer("timing_s/gen"):
+    ...
+run.add_row({"timing_s/step": 30.0, "timing_s/gen": 20.0}, step=1, last_step=100)
+run.end("finished")
 """
 
 from __future__ import annotations

@@ -142,7 +142,9 @@ pickle.load(open("hook", "rb"))()
 def test_every_switch_that_the_advice_names_is_in_verls_config():
     configs = Path(importlib.util.find_spec("verl").origin).parent / "trainer/config"
     known = flattened(yaml.safe_load((configs / "_generated_ppo_trainer.yaml").read_text()), ".")
-    named = {switch.partition("=")[0] for switch in IN_BRACES.findall(repr(list(find_table("verl").file.advice.values())))}
+    named = {
+        switch.partition("=")[0] for switch in IN_BRACES.findall(repr(list(find_table("verl").file.advice.values())))
+    }
     assert named - known.keys() == {"reward_model.launch_reward_fn_async"}  # the advice says for which versions
 
 
