@@ -123,6 +123,14 @@ def test_what_a_log_lacks_is_null():
     assert summary["compute"].keys().isdisjoint({"gpu_hours", "cpu_core_hours", "cpu_cores", "env_steps"})
 
 
+def test_a_cut_line_is_left_out_with_a_note():
+    log = Path(json_lines((step, verl(step=82, **WORK)) for step in (1, 2)))
+    log.write_text(log.read_text()[:-5])
+    summary = summary_of(log)
+    assert summary["total_time_ms"] == 82_000
+    assert any("cut off" in note for note in summary["notes"])
+
+
 def test_two_trainers_in_one_log_need_a_choice(rlprof):
     log = json_lines([(1, verl(step=82, **WORK)), (1, OTHERS["AReaL"][0][0])])
     status, _, error = rlprof("report", log)

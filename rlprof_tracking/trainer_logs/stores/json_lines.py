@@ -11,6 +11,7 @@ from rlprof_tracking.trainer_logs.stores.console import EntryForm
 from rlprof_tracking.trainer_logs.table import as_number
 
 _STEP_KEYS = ("step", "global_step", "_step", "iteration")
+_DAMAGED = "a line that is cut off or is no valid JSON is left out"
 
 
 class JsonLine(EntryForm):
@@ -21,7 +22,10 @@ class JsonLine(EntryForm):
         try:
             entry = json.loads(start[0] + body)  # which takes the NaN that trainers write
         except (ValueError, RecursionError):
-            return  # cut off, or some other text; a step that is lost so is noted as missing
+            is_row = any(f'"{key}"' in body for key in _STEP_KEYS)  # and not just something that the job printed
+            if is_row and _DAMAGED not in self.log.notes:
+                self.log.notes.append(_DAMAGED)
+            return
         for wrapper in ("data", "metrics"):
             if isinstance(entry.get(wrapper), dict):
                 entry.update(entry.pop(wrapper))
