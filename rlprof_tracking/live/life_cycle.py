@@ -34,6 +34,7 @@ from rlprof_tracking.trackers.base import Tracker
 from rlprof_tracking.trackers.choose import choose
 
 _MONITOR_WAIT_S = 2.0
+_OTHERS_STEP = "other threads or processes step the envs, and nothing reads should_stop"
 
 
 class LiveRun:
@@ -227,8 +228,8 @@ class LiveRun:
         waiting = list(meter.closed)
         unpublished_ns = meter.open_ns + sum(window.wall_ns for window in waiting)
         unpublished_steps = session.counts.open_steps() + sum(window.env_steps for window in waiting)
-        can_stop = self._is_asked_to_stop or not session.job.has_members
-        publisher.check_budget(unpublished_ns, unpublished_steps, self._unix_ms(), can_stop)
+        cannot_stop = _OTHERS_STEP if session.job.has_members and not self._is_asked_to_stop else ""
+        publisher.check_budget(unpublished_ns, unpublished_steps, self._unix_ms(), cannot_stop)
         if publisher.refresh(meter.warming_up, meter.open_ns):
             session.job.call_for_reports(_MONITOR_WAIT_S / 4)
             meter.close_window(partial=True)
