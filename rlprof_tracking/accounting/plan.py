@@ -95,7 +95,7 @@ def size_by_target(pilots: Sequence[tuple[RunMeta, History]], target: float) -> 
     if not attempts.reached:
         highs = [history.curve.highs[-1].mean for _, history in pilots if history.curve.highs]
         best = f"the highest mean was {max(highs):.4g}" if highs else "too few episodes ended"
-        raise ValueError(f"no pilot reached a return of {target:g} ({best}); run one longer, or give --steps")
+        raise ValueError(f"no pilot reached a return of {target:,.12g} ({best}); run one longer, or give --steps")
     result = attempts.to_json()
     if all(_counts_updates(meta) for meta, _ in pilots) and (rate := read_pilot(*pilots[0]).steps_per_s):
         result["env_steps"] = max(round(result["wall_hours"] * 3600 * rate), 1)

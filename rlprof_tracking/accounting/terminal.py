@@ -2,14 +2,18 @@
 
 from __future__ import annotations
 
+import os
 import re
+import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
 from rlprof_tracking.accounting.usage import group_name
+from rlprof_tracking.live.sources import MLFLOW
 from rlprof_tracking.report.comparison import learning_table, print_tables
 from rlprof_tracking.report.comparison_verdict import target_clause
-from rlprof_tracking.report.text import ABSENT, console, duration, number, printable, table
+from rlprof_tracking.report.text import ABSENT, console, duration, exact, number, printable, table
 
 _HOURS = {
     "wall_hours": "wall hours",
@@ -18,6 +22,7 @@ _HOURS = {
     "cpu_core_hours": "core hours",
     "idle_cpu_core_hours": "idle core hours",
 }
+_TOP_NOTE = "Ranked by the {} that each run's best finding would have saved, which is an estimate."
 
 
 def print_plan(plan: Mapping[str, Any]) -> None:
@@ -27,7 +32,7 @@ def print_plan(plan: Mapping[str, Any]) -> None:
     out.print(f"{runs} ({grid}) of {plan['steps']:,} steps.", style="bold", soft_wrap=True)
     if goal := plan["to_target"]:
         pilots = f"{goal['reached_runs']} of {_counted(goal['runs'], 'pilot')} got there"
-        out.print(f"That is what a return of {goal['target_return']:g} took; {pilots}.", soft_wrap=True)
+        out.print(f"That is what a return of {exact(goal['target_return'])} took; {pilots}.", soft_wrap=True)
     pace = f"At {number(plan['steps_per_s'])} steps/s one run ideally takes {_hours(plan['ideal_hours_per_run'])}."
     pilot = f" Pilot: {plan['pilot']}." if plan["pilot"] else ""
     out.print(printable(pace + pilot), soft_wrap=True)
@@ -49,8 +54,8 @@ def _plan_rows(plan: Mapping[str, Any]) -> Iterator[tuple[str, str, str]]:
         yield row(f"cost, at {price} an hour", "cost", "{:,.2f}".format)
 
 
-def _hours(hours: float) -> str:
-    return duration(hours * 3_600_000)
+def _hours(hours: float | None) -> str:
+    return duration(None if hours is None else hours * 3_600_000)
 
 
 def print_usage(usage: Mapping[str, Any]) -> None:
@@ -67,6 +72,39 @@ def print_usage(usage: Mapping[str, Any]) -> None:
         out.print(f"Left out as copies of counted runs: {_counted(usage['copies'], 'folder')}.", soft_wrap=True)
     if advice := _learning_line(usage, named):
         out.print(printable(advice), style="bold", soft_wrap=True)
+    if "top" in usage:
+        out.print()
+        out.print(table(*_top_cells(usage["top"]), text_columns=2))
+        out.print(_TOP_NOTE.format("money" if usage["top_by"] == "recoverable_cost" else "time"), soft_wrap=True)
+
+
+def _top_cells(runs: Sequence[Mapping[str, Any]]) -> tuple[list[str], list[list[str]]]:
+    has_costs = any(run["recoverable_cost"] is not None for run in runs)
+    rows = []
+    for run in runs:
+        row = [run["name"], run["verdict"] or "Nothing was measured.", _hours(run["wall_hours"])]
+        row.append(_hours(run["recoverable_hours"]))
+        if has_costs:
+            row.append(f"{_money(run['recoverable_cost'])} {run['currency'] or ''}".rstrip())
+        rows.append(row)
+    return ["run", "verdict", "took", "recoverable", *["in money"] * has_costs], rows
+
+
+def print_listing(runs: Sequence[Mapping[str, Any]], earlier: int, log_dir: Path) -> None:
+    """For `rlprof ls`."""
+    out = console()
+    if not runs:
+        out.print(printable(f"There is no run in {log_dir}."), soft_wrap=True)
+        return
+    rows = []
+    for run in runs:
+        started_ms = run["started_unix_ms"]
+        started = time.strftime("%b %d %H:%M", time.localtime(started_ms / 1000)) if started_ms else ABSENT
+        words = [os.path.relpath(run["run"], log_dir), run["status"], started, run["bottleneck_phase"] or ABSENT]
+        rows.append([*words, _hours(run["wall_hours"]), number(run["steps_per_s"])])
+    out.print(table(["run", "status", "started", "bottleneck", "took", "steps/s"], rows, text_columns=4))
+    more = f" --limit shows more than these; there are {earlier:,} earlier runs." if earlier else ""
+    out.print(printable(f"In {log_dir}, the latest last.{more}"), soft_wrap=True)
 
 
 def _learning_line(usage: Mapping[str, Any], groups: Mapping[str, Mapping[str, Any]]) -> str | None:
@@ -157,7 +195,8 @@ def _gaps(usage: Mapping[str, Any]) -> Iterator[str]:
     if "cost" in total and total["runs_without_cost"]:
         yield f"The cost leaves out {_counted(total['runs_without_cost'], 'run')} with no price."
     if usage["skipped"]:
-        yield f"The sums leave out {_counted(len(usage['skipped']), 'folder')} that could not be read."
+        kind = "run" if any(item["path"].startswith(MLFLOW) for item in usage["skipped"]) else "folder"
+        yield f"The sums leave out {_counted(len(usage['skipped']), kind)} that could not be read."
 
 
 def _machine(kind: Mapping[str, Any]) -> str:

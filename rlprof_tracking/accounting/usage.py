@@ -1,4 +1,4 @@
-"""`rlprof usage`: what many runs used together, in all and for each value of a tag."""
+"""`rlprof usage`: what many runs used together, in all and for each value of a tag, and which wasted most."""
 
 from __future__ import annotations
 
@@ -6,17 +6,21 @@ import json
 import math
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
+from rlprof_tracking.analysis.compare.grouping import seed_of
 from rlprof_tracking.analysis.compare.groups import mean_of
 from rlprof_tracking.analysis.compare.learning import Attempt, Attempts, cheapest
+from rlprof_tracking.live.run import Run
 from rlprof_tracking.records.meta import STATUSES, RunMeta
 
 #: The figures of a compute report that add up over runs.
 AMOUNTS = (
     "wall_hours", "gpu_hours", "idle_gpu_hours", "cpu_core_hours", "busy_cpu_core_hours", "energy_kwh", "env_steps",
 )  # fmt: skip
+#: The keys of a summary that say how a run went.
+OUTCOME = ("recoverable_hours", "recoverable_cost", "verdict", "bottleneck_phase", "steps_per_s")
 
 
 @dataclass(frozen=True)
@@ -25,6 +29,44 @@ class RunUsage:
     compute: Mapping[str, Any]  #: see `compute_report`
     episode_return: float | None
     attempt: Attempt | None  #: with a target
+    outcome: Mapping[str, Any] = field(default_factory=dict)  #: the keys of `OUTCOME`, if they were asked for
+    source: str = ""  #: the argument that names it
+    name: str = ""  #: in its tracker, where that is known to differ from its own
+
+
+def usage_of(run: Run, target: float | None) -> RunUsage:
+    """With its outcome, which takes the whole analysis."""
+    summary = run.summary()
+    history = run.history
+    attempt = None if target is None else Attempt.of(history.curve, history.totals(), target, seed_of(run.meta))
+    outcome = {key: summary[key] for key in OUTCOME}
+    return RunUsage(run.meta, summary["compute"], summary["episode_return"], attempt, outcome)
+
+
+def run_row(run: RunUsage) -> dict[str, Any]:
+    """What `usage --top` and `ls` say of one run."""
+    trackers_names = (location.get("run_name") for location in run.meta.trackers.values())
+    return {
+        "name": run.name or next(filter(None, trackers_names), run.meta.name),
+        **{key: run.outcome.get(key) for key in OUTCOME},
+        **{key: run.compute.get(key) for key in ("wall_hours", "gpu_hours", "cost", "currency")},
+        "status": run.meta.status,
+        "started_unix_ms": run.meta.started_unix_ms or None,
+        "script": run.meta.script or None,
+        "tags": run.meta.tags,
+        "run": run.source,
+    }
+
+
+def most_wasteful(runs: Sequence[RunUsage], count: int) -> dict[str, Any]:
+    """By money if all that can be judged have a price in one currency, and otherwise by hours."""
+    rows = [run_row(run) for run in runs]
+    judged = [row for row in rows if row["recoverable_hours"] is not None]
+    is_priced = all(row["recoverable_cost"] is not None and row["cost"] for row in judged)
+    has_one_currency = len({row["currency"] for row in judged}) == 1
+    measure = "recoverable_cost" if is_priced and has_one_currency else "recoverable_hours"
+    rows.sort(key=lambda row: (row[measure] is None, -(row[measure] or 0)))
+    return {"top": rows[:count], "top_by": measure}
 
 
 def group_name(value: str | None) -> str:

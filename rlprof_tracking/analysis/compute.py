@@ -67,6 +67,21 @@ def compute_report(ranks: Sequence[Window], meta: RunMeta) -> dict[str, Any]:
     return {name: value for name, value in report.items() if value is not None}
 
 
+def recoverable(steady: Sequence[Window], findings: Sequence[Mapping[str, Any]]) -> dict[str, float | None]:
+    """The wall hours and the money that the best finding would have saved. Findings say nothing of warm-up.
+
+    Args:
+        steady: The run without its warm-up; empty if that is too short to judge.
+    """
+    if not steady:
+        return {"recoverable_hours": None, "recoverable_cost": None}
+    share = 1 - 1 / max([1.0, *(finding["max_speedup"] or 0 for finding in findings)])
+    first = steady[0]
+    working_share = first.wall_ns / held_ns(first)  # faster code does not shorten a suspension
+    cost = share * working_share * sum(first.cost.values()) if len(first.cost) == 1 else None
+    return {"recoverable_hours": share * first.wall_ns / NS_PER_HOUR, "recoverable_cost": cost}
+
+
 def spending(ranks: Sequence[Window]) -> dict[str, float]:
     """In the units of a budget."""
     return {

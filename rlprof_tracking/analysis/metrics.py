@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from typing import Any
 
-from rlprof_tracking.analysis.compute import compute_report, spending, spent_pct
+from rlprof_tracking.analysis.compute import compute_report, recoverable, spending, spent_pct
 from rlprof_tracking.analysis.figures import figures, steps_per_s, wasted_pct
 from rlprof_tracking.analysis.findings import can_judge, find
 from rlprof_tracking.analysis.findings.base import Steady
@@ -77,6 +77,7 @@ def run_metrics(meta: RunMeta, history: History) -> tuple[dict[str, float], dict
     late = max(len(steady) // 4, 1)
     whole = {
         **compute,
+        **recoverable(history.steady_totals(meta.framework) if can_judge(meta, history) else [], findings),
         "episode_return": episode_return(ranks),
         "slowdown_pct": _slowdown_pct(add_windows(steady[:-late]), add_windows(steady[-late:])),
         "max_speedup": best_speedup if can_judge(meta, history) else None,
@@ -129,6 +130,8 @@ def run_params(meta: RunMeta) -> dict[str, Any]:
     params = {
         "run_name": meta.name,
         "framework": meta.framework,
+        "script": meta.script or None,
+        "git_commit": meta.git_commit or None,
         "device": meta.device,
         "cpu_cores": meta.cores or None,
         "world_size": meta.world_size,

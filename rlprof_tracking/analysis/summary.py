@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from typing import Any
 
-from rlprof_tracking.analysis.compute import budget_report, compute_report
+from rlprof_tracking.analysis.compute import budget_report, compute_report, recoverable
 from rlprof_tracking.analysis.figures import figures, steps_per_s
-from rlprof_tracking.analysis.findings import find
+from rlprof_tracking.analysis.findings import can_judge, find
 from rlprof_tracking.analysis.gpu_phases import trace_report
 from rlprof_tracking.analysis.history import History
 from rlprof_tracking.analysis.hotspots import hotspots, stalls
@@ -33,6 +33,9 @@ def summarise(meta: RunMeta, history: History) -> dict[str, Any]:
         "steady_steps_per_s": steps_per_s(steady) if meta.counts_steps else None,
         "episode_return": episode_return(ranks),
         "episodes": sum(window.episodes for window in ranks) or None,
+        **recoverable(steady if can_judge(meta, history) else [], findings),
+        "script": meta.script or None,
+        "git_commit": meta.git_commit or None,
     }
     if meta.timed_by_trainer:
         summary.update(trainer=meta.framework, read_from=meta.read_from or None)

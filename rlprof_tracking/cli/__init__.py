@@ -13,12 +13,15 @@ import sys
 from collections.abc import Mapping, Sequence
 from typing import NoReturn
 
+from rlprof_tracking import __version__
 from rlprof_tracking.cli.output import add_json_flag
 from rlprof_tracking.records.redaction import redact
 from rlprof_tracking.report.text import printable
 
 _COMMON = {
     "run": "profile an unmodified training script",
+    "ls": "list the latest runs",
+    "watch": "follow a run while it goes on",
     "report": "show a stored run and rebuild its report",
     "compare": "say which setting is faster, and which learns cheaper",
     "sweep": "run a script with each combination of settings",
@@ -27,10 +30,10 @@ _OTHERS = {
     "check": "apply alert rules to a stored run",
     "push": "send a stored run to a tracker",
     "plan": "estimate the GPU hours and cost of an experiment",
-    "usage": "add up the hours and cost of many runs",
+    "usage": "add up the hours and cost of many runs, and rank their waste",
     "analyze": "read other tools' files: nvidia-smi logs, traces, tables",
     "place": "choose a device and precision for each operation",
-    "doctor": "say what can be measured on this machine",
+    "doctor": "say what can be measured here, and which defaults apply",
 }
 COMMANDS = {**_COMMON, **_OTHERS}
 
@@ -50,7 +53,8 @@ example:
 more commands:
 {others}
 
-rlprof COMMAND --help lists a command's options.
+rlprof COMMAND --help lists a command's options, and rlprof --version
+prints the release. Wherever a command takes a RUN, latest is your latest.
 """
 
 
@@ -72,6 +76,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     """Exit status 0: fine; 1: a check failed; 2: bad input."""
     argv = sys.argv[1:] if argv is None else list(argv)
     parser = _MainParser(prog="rlprof")
+    parser.add_argument("--version", action="version", version=f"rlprof {__version__}")
     subparsers = parser.add_subparsers(dest="subcommand", required=True, metavar="COMMAND", parser_class=_Parser)
     for name, purpose in COMMANDS.items():
         subparser = subparsers.add_parser(name, description=purpose, allow_abbrev=False)

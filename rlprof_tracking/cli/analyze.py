@@ -10,6 +10,7 @@ from typing import Any
 from rlprof_tracking.cli.output import print_json, warn
 from rlprof_tracking.cli.push import push_run
 from rlprof_tracking.cli.run_sources import add_source_flags, named_run
+from rlprof_tracking.live.defaults import default_log_dir
 from rlprof_tracking.live.run import Run
 from rlprof_tracking.live.sources import MLFLOW, WANDB, logs_in
 from rlprof_tracking.report.terminal import print_summary
@@ -41,7 +42,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--phase", action="append", default=[], metavar="NAME", help="a trace annotation to use as a phase; repeatable")
     add_source_flags(parser)
     add("--tracker", action="append", default=[], choices=BY_NAME, help="send the result to a new run; repeatable")
-    add("--log-dir", type=Path, default="rlprof_runs", metavar="DIR", help="where --tracker keeps its files")
+    add("--log-dir", type=Path, metavar="DIR", help="where --tracker keeps its files")
 
 
 def execute(args: argparse.Namespace) -> int:
@@ -53,7 +54,7 @@ def execute(args: argparse.Namespace) -> int:
     result, run = _read(args, hints, notes)
     locations = {}
     if args.tracker and result:
-        locations = send(result, Path(args.source), args.tracker, args.log_dir)
+        locations = send(result, Path(args.source), args.tracker, args.log_dir or default_log_dir())
     elif args.tracker and run:
         locations = push_run(run, args.source, args)
     summary = run.summary() if run else {}

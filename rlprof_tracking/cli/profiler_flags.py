@@ -27,20 +27,21 @@ def add_profiler_flags(parser: argparse.ArgumentParser) -> None:
     add("--no-hotspots", action="store_false", default=None, dest="hotspots", help="use only timers, and no sampler")
     add("--no-children", action="store_false", default=None, dest="children", help="leave child processes out")
     add("--target-return", type=float, metavar="X", help="report what it took to reach this mean return")
-    add("--alert", action="append", dest="alerts", metavar="RULE", help='such as "max_speedup > 1.5"; repeatable')
+    alert_help = 'such as "max_speedup > 1.5", beside the script\'s own; repeatable'
+    add("--alert", action="append", dest="alerts", metavar="RULE", help=alert_help)
     for name in _BUDGETS:
         add(f"--budget-{name.replace('_', '-')}", type=float, metavar="N", help="stop when this much is spent")
     add("--price-per-hour", type=float, metavar="N", help="of the whole job")
-    add("--currency", metavar="CODE")
-    add("--tag", action="append", metavar="KEY=VALUE", help="repeatable")
-    add("--quiet", action="store_const", const=0, dest="verbose", help="print no verdict at the end")
+    add("--currency", metavar="CODE", help="of the price; any label, such as EUR")
+    add("--tag", action="append", metavar="KEY=VALUE", help="a label by which runs can be grouped; repeatable")
+    add("--quiet", action="store_const", const=0, dest="verbose", help="print neither the folder nor the verdict")
+    add("--verbose", action="store_const", const=2, dest="verbose", help="also print the tables at the end")
 
 
 def profiler_options(args: argparse.Namespace) -> dict[str, Any]:
-    """The options that were given. The webhook comes from the environment, since others can read a command line."""
+    """The options that were given. The webhook has no flag, since others can read a command line."""
     options = {name: getattr(args, name) for name in _PLAIN}
     options["device"] = args.device
-    options["alert_webhook"] = os.environ.get("RLPROF_ALERT_WEBHOOK") or None
     if args.tracker:
         options["trackers"] = [name for names in args.tracker for name in names.split(",") if name != "none"]
     limits = {name: getattr(args, f"budget_{name}") for name in _BUDGETS}

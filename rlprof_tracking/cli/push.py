@@ -13,6 +13,7 @@ from typing import Any
 
 from rlprof_tracking.cli.output import print_json, warn
 from rlprof_tracking.cli.run_sources import RUN_HELP, add_source_flags, named_run
+from rlprof_tracking.live.defaults import default_log_dir
 from rlprof_tracking.live.run import Run, load_run
 from rlprof_tracking.live.sources import MLFLOW, is_remote, write_run
 from rlprof_tracking.records import folder
@@ -28,8 +29,8 @@ from rlprof_tracking.trackers.push import for_the_user, push
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("run", metavar="RUN", help=RUN_HELP)
     parser.add_argument("--tracker", action="append", required=True, choices=list(BY_NAME), help="repeatable")
-    log_dir_help = "where a run that has no folder gets one (default: rlprof_runs)"
-    parser.add_argument("--log-dir", type=Path, default="rlprof_runs", metavar="DIR", help=log_dir_help)
+    log_dir_help = "where a run that has no folder gets one (default: your log_dir, or rlprof_runs)"
+    parser.add_argument("--log-dir", type=Path, metavar="DIR", help=log_dir_help)
     add_source_flags(parser)
 
 
@@ -48,7 +49,7 @@ def push_run(run: Run, source: str, args: argparse.Namespace) -> dict[str, dict[
     if run.meta.status == "running":
         raise ValueError(f"{run.run_dir} is still running; push it when it has ended")
     if run.is_temporary:
-        run = _with_lasting_folder(run, source, args.log_dir)
+        run = _with_lasting_folder(run, source, args.log_dir or default_log_dir())
     run.assume_figures_shown()
     summary = run.summary()
     writer = None

@@ -3,26 +3,34 @@
 from __future__ import annotations
 
 import argparse
-from collections import Counter
 from collections.abc import Sequence
 from pathlib import Path
 
 from rlprof_tracking.analysis.compare.grouping import settings_of, value_of
 from rlprof_tracking.analysis.compare.learning import shared_target
-from rlprof_tracking.analysis.compare.runs import ComparedRun
+from rlprof_tracking.analysis.compare.runs import ComparedRun, under_own_names
 from rlprof_tracking.live.run import Run, load_run, load_runs
-from rlprof_tracking.live.sources import MLFLOW, is_remote
+from rlprof_tracking.live.sources import MLFLOW, is_remote, resolve
 from rlprof_tracking.records.folder import META, WINDOWS
-from rlprof_tracking.trackers.mlflow_fetch import fetch_labels, search_runs
+from rlprof_tracking.trackers.mlflow_fetch import MAX_FOUND_RUNS, fetch_labels, search_runs
 from rlprof_tracking.trainer_logs.gathering import NoTimersError
 
-RUN_HELP = "a run folder, a trainer's log, TensorBoard folder or W&B folder, mlflow:RUN_ID or wandb:ENTITY/PROJECT/ID"
+RUN_HELP = (
+    "a run folder or latest; a trainer's log, TensorBoard or W&B folder; mlflow:RUN_ID or wandb:ENTITY/PROJECT/ID"
+)
 
 
 def add_source_flags(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("--trainer", metavar="NAME", help="the trainer that wrote a log, or a TOML file (default: its keys tell)")
     add("--tracking-uri", metavar="URI", help="where mlflow:RUN_ID is (default: MLFLOW_TRACKING_URI, or ./mlflow.db)")
+
+
+def add_search_flags(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument_group("runs from MLflow").add_argument
+    add("--experiment", action="append", default=[], metavar="NAME", help="the runs of this experiment; repeatable")
+    search_help = "the runs of those experiments, or else of all, that match a filter such as \"tags.project = 'maze'\""
+    add("--search", metavar="FILTER", help=search_help)
 
 
 def named_run(source: str, args: argparse.Namespace) -> Run:
@@ -48,6 +56,7 @@ class RunSources:
         self._runs: list[ComparedRun] = []  # each under the argument that would name it alone
 
     def add(self, source: str) -> None:
+        source = resolve(source)
         inner = [self._read(str(folder)) for folder in _run_folders_in(source)]
         if not inner:
             found = load_runs(source, trainer=self._trainer, tracking_uri=self._tracking_uri)
@@ -55,9 +64,7 @@ class RunSources:
         self._runs += sorted(inner, key=lambda run: run.meta.started_unix_ms)
 
     def add_search(self, experiments: Sequence[str], query: str) -> None:
-        found = search_runs(experiments, query, self._tracking_uri)
-        if not found:
-            raise ValueError("no MLflow run matches; check --experiment and --search")
+        found = [run.info.run_id for run in search_runs(experiments, query, self._tracking_uri, MAX_FOUND_RUNS)]
         known = {run.name for run in self._runs}
         unprofiled = 0
         for run_id in found:
@@ -83,12 +90,7 @@ class RunSources:
         if target is not None:
             # A run that has no target of its own was read before that of the others was known.
             runs = [run if run.target == target else self._read(run.name, target) for run in runs]
-        counts = Counter(run.meta.name for run in runs)
-        for run in runs:
-            # A run whose name does not tell it from the others goes by where it came from.
-            if run.meta.name and counts[run.meta.name] == 1:
-                run.name = run.meta.name
-        return runs, target
+        return under_own_names(runs), target
 
     def _read(self, source: str, target: float | None = None) -> ComparedRun:
         run = load_run(source, trainer=self._trainer, tracking_uri=self._tracking_uri)

@@ -18,9 +18,15 @@ from rlprof_tracking.sweep.trials import Sweep, locked, sweep_name
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.usage = "%(prog)s --set NAME=A,B [options] -- (SCRIPT | -m MODULE) [its arguments, with {NAME}]"
-    parser.epilog = "--run-name names the sweep's folder. The same command again resumes the sweep."
+    parser.epilog = "The profiler's options apply to each run, but --run-name names the sweep's folder. The same command resumes it."
     add = parser.add_argument
-    add("--set", action="append", required=True, metavar="NAME=A,B", help=r"repeatable; \, is a comma in a value")
+    add(
+        "--set",
+        action="append",
+        required=True,
+        metavar="NAME=A,B",
+        help=r"a setting and its values; repeatable; \, is a comma in a value",
+    )
     add("--repeats", type=positive_count, default=1, metavar="N", help="runs of each combination (default: 1)")
     add("--timeout-s", type=positive_amount, metavar="S", help="end a run after this long, start-up included")
     add_profiler_flags(parser)
@@ -39,10 +45,11 @@ def execute(args: argparse.Namespace) -> int:
     limits = options["budget"].limits() if "budget" in options else None
     conditions = [args.device, args.gpu_trace, limits]
     options.setdefault("run_name", sweep_name(template, conditions))
-    sweep = Sweep(check_options(options).run_dir, list(_flags_for_runs(args)), args.timeout_s)
+    checked = check_options(options)
+    sweep = Sweep(checked.run_dir, list(_flags_for_runs(args)), args.timeout_s)
     with locked(sweep.path):
         trials = run_with_progress(sweep, combinations, args.repeats, warn)
-    result = {"sweep_dir": str(sweep.path), **compare_sweep(trials, options.get("target_return"))}
+    result = {"sweep_dir": str(sweep.path), **compare_sweep(trials, checked.target_return)}
     if args.json:
         print_json(result)
     else:
@@ -57,7 +64,8 @@ def _flags_for_runs(args: argparse.Namespace) -> Iterator[str]:
     for action in parser._actions:
         flag = action.option_strings[0]
         given = getattr(args, action.dest)
-        if given is not None and action.dest not in ("log_dir", "run_name"):
+        is_given = given is not None and (action.nargs != 0 or given == action.const)
+        if is_given and action.dest not in ("log_dir", "run_name"):
             values = given if isinstance(given, list) else [given]
             for value in values:
                 yield flag if action.nargs == 0 else f"{flag}={value}"

@@ -4,12 +4,27 @@ from __future__ import annotations
 
 from typing import Any
 
-from rlprof_tracking.report.text import console, number, pct, printable, table
+from rlprof_tracking.report.text import ABSENT, console, number, pct, printable, table
 
 
 def print_capabilities(capabilities: list[dict[str, Any]]) -> None:
     rows = [(row["what"], "yes" if row["available"] else "no", row["detail"]) for row in capabilities]
     console().print(table(["what", "works here", "detail"], rows, text_columns=3))
+
+
+def print_origins(options: list[dict[str, Any]]) -> None:
+    out = console()
+    out.print()
+    rows = [(option["name"], _text(option["value"]), option["origin"]) for option in options]
+    out.print(table(["option", "default", "from"], rows, text_columns=3))
+
+
+def _text(value: Any) -> str:
+    if isinstance(value, dict):
+        return ", ".join(f"{key}={item}" for key, item in value.items())
+    if isinstance(value, list):
+        return ", ".join(map(str, value)) or "none"
+    return ABSENT if value is None else str(value)
 
 
 def print_check(check: dict[str, Any]) -> None:

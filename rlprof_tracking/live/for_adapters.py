@@ -3,6 +3,7 @@
 import rlprof_tracking.live.unlaunched  # noqa: F401  (which follows forks)
 from rlprof_tracking.job.member import Member, Report
 from rlprof_tracking.job.ray_actors import RayActors
+from rlprof_tracking.live.defaults import DEFAULT_LOG_DIR
 from rlprof_tracking.live.exits import end_open_runs
 from rlprof_tracking.live.handle import RunHandle
 from rlprof_tracking.live.hooks import Hooks
@@ -12,6 +13,7 @@ from rlprof_tracking.live.loop import Loop
 from rlprof_tracking.live.options import OptionArguments
 from rlprof_tracking.live.stopping import Training
 from rlprof_tracking.live.trainer.run import TrainerRun
+from rlprof_tracking.live.trials import StudyTrial
 from rlprof_tracking.measure.envs.layers import can_watch
 from rlprof_tracking.measure.envs.search import find_envs
 from rlprof_tracking.measure.libraries import Library, PoolClass
@@ -25,7 +27,7 @@ from rlprof_tracking.records.faults import Faults
 
 __all__ = [  # noqa: RUF022
     # Declaring an adapter
-    "Adapter", "Library", "PoolClass", "register",
+    "Adapter", "Library", "PoolClass", "StudyTrial", "DEFAULT_LOG_DIR", "register",
     # Attaching it to a script, and giving it a callback
     "Host", "Launch", "PatchSet", "Original", "RunHandle", "OptionArguments", "end_open_runs",
     # Measuring one training

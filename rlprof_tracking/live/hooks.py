@@ -17,6 +17,7 @@ from rlprof_tracking.live.loop import Loop
 from rlprof_tracking.live.options import OptionArguments, Options, check_options
 from rlprof_tracking.live.session import Session
 from rlprof_tracking.live.states import State
+from rlprof_tracking.live.trials import current_trial
 from rlprof_tracking.measure.clock import Clock
 from rlprof_tracking.measure.envs.search import outermost_layer
 from rlprof_tracking.measure.envs.watched_env import WatchedEnv
@@ -109,7 +110,13 @@ class Hooks:
         """A loop that trains in chunks or in short calls may bring a new callback for each."""
         run = self.run
         model = self.subject and self.subject()
-        if model is not None and run.state is State.NEW and find_rank()[0] == 0:
+        trial = None
+        with run.faults.guard("find the study's trial"):
+            trial = None if loop.is_member else current_trial()
+        if trial is not run.trial and run.state is not State.NEW:  # one callback serves all the trials
+            run = LiveRun(run.options_given, self.clock)
+        run.join(trial)
+        if trial is None and model is not None and run.state is State.NEW and find_rank()[0] == 0:
             with run.faults.guard("join the trackers", ours=False):
                 if (options := chunks.carried_on(model, run.options, loop.all_writers)) is not run.options:
                     run = LiveRun(options, self.clock)

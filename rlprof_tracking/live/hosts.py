@@ -10,7 +10,7 @@ from threading import get_ident
 from types import ModuleType
 from typing import Any
 
-from rlprof_tracking.live import options
+from rlprof_tracking.live import options, trials
 from rlprof_tracking.live.hooks import GuestHooks, Hooks, running
 from rlprof_tracking.live.stopping import Training, exit_at_a_step
 from rlprof_tracking.measure import libraries
@@ -30,6 +30,8 @@ class Adapter:
     in_profiler: bool = False  #: whether a running `Profiler` wakes it too, and not only `rlprof run`
     #: Given the options of any profiler in this process, it returns them with the framework's own defaults.
     with_defaults: Callable[[dict[str, Any]], dict[str, Any]] | None = None
+    #: For a library that runs studies, it gives the trial that the calling thread is in.
+    find_trial: Callable[[], trials.StudyTrial | None] | None = None
 
 
 # Frameworks are loaded for the whole process.
@@ -41,6 +43,8 @@ def register(adapter: Adapter) -> None:
     libraries.register(adapter.library)
     if adapter.with_defaults is not None:
         options.framework_defaults.append(adapter.with_defaults)
+    if adapter.find_trial is not None:
+        trials.finders.append(adapter.find_trial)
 
 
 class Host:

@@ -1,6 +1,7 @@
 """The host for a script that knows nothing of the profiler: the work of `rlprof run`.
 
 Each model that a framework trains gets a run. Until one does, the script's own loop is measured: see `script_run`.
+Each trial of a study is a run, as if it were a script of its own.
 """
 
 from __future__ import annotations
@@ -16,8 +17,9 @@ from rlprof_tracking.job import mailbox
 from rlprof_tracking.live import exits
 from rlprof_tracking.live.hooks import Hooks, on_start, running
 from rlprof_tracking.live.hosts import Host, adapters
-from rlprof_tracking.live.options import overrides
+from rlprof_tracking.live.options import CARRIED_DEFAULTS, checked_defaults, overrides
 from rlprof_tracking.live.script_run import ScriptRun
+from rlprof_tracking.live.trials import current_trial
 from rlprof_tracking.measure.patch.hiding import hide_patches
 from rlprof_tracking.measure.patch.patching import PatchSet
 
@@ -63,12 +65,22 @@ class Launch(Host):
         self._numbers = itertools.count(1)
         self._mailbox: mailbox.Mailbox | None = None
         self._has_started_runs = False
+        self._takes_any_script = False
+        self._trials_loops: dict[int, ScriptRun | None] = {}  # by thread; `None` where a framework trains
         on_start.append(self._notice_start)
         Launch.current = self
 
     def _make_loop(self) -> OwnLoop:
         overrides.update(self.options)
         return ScriptRun()
+
+    def _make_trials_loop(self) -> ScriptRun | None:
+        return ScriptRun()
+
+    def options_for_elsewhere(self) -> dict[str, Any]:
+        """For a process that starts in another folder or on another machine, and so cannot find the lab's defaults."""
+        log_dir = self._loop.hooks.run.options.run_dir.parent
+        return {CARRIED_DEFAULTS: checked_defaults().values, **self.options, "log_dir": log_dir}
 
     def install(self, any_script: bool = True) -> None:
         """With `any_script`, this thread gets a run even if nothing in it is recognised."""
@@ -79,24 +91,58 @@ class Launch(Host):
             with self._faults.guard("follow child processes", ours=False, note=True):
                 briefing = mailbox.ChildBriefing(options.interval_s, options.hotspots, self.options, is_launch=True)
                 self._mailbox = mailbox.hold(briefing)
-        if any_script and not self._has_framework:
-            self._loop.start()
+        self._takes_any_script = any_script
+        if any_script and (loop := self._loop_here()) is not None:
+            loop.start()
 
     @property
     def has_profiled(self) -> bool:
         return self._has_framework or self._has_started_runs or self._loop.hooks.run.rank is not None
 
+    def _loop_here(self) -> OwnLoop | None:
+        """The one that measures the calling thread. A trial's side threads are its own if no other trial runs."""
+        if not self._has_framework:
+            return self._loop
+        if get_ident() in self._trials_loops:
+            return self._trials_loops[get_ident()]
+        started = [loop for loop in list(self._trials_loops.values()) if loop and loop.hooks.is_running]
+        return started[0] if len(started) == 1 else None
+
     def hooks_for_env(self) -> Hooks | None:
-        return None if self._has_framework else self._loop.hooks_for_env()
+        return None if (loop := self._loop_here()) is None else loop.hooks_for_env()
 
     def _notice_start(self, hooks: Hooks) -> None:
-        if hooks is not self._loop.hooks:
+        loops = [self._loop, *self._trials_loops.values()]
+        if not any(loop and loop.hooks is hooks for loop in loops):
             self.hand_over()
 
     def hand_over(self) -> None:
         """A framework, or a profiler of the script's own, does the training from now on."""
+        loop = self._loop_here()
         self._has_framework = True
-        self._loop.hand_over()
+        for thread, trials_loop in list(self._trials_loops.items()):
+            if trials_loop is loop:
+                self._trials_loops[thread] = None
+        if loop is not None:
+            loop.hand_over()
+
+    def begin_trial(self) -> None:
+        """On the trial's thread. A profiler of the script's own that is around the whole study keeps it."""
+        self._trials_loops.setdefault(get_ident(), None)  # or it would take another trial's loop for its own
+        if get_ident() not in running or self._loop_here() is not None:
+            if (loop := self._make_trials_loop()) is None:
+                return
+            self.hand_over()
+            self._trials_loops[get_ident()] = loop
+            if self._takes_any_script:
+                loop.start()
+
+    def end_trial(self, status: str, thread: int) -> None:
+        """What the thread does next is a run again, from its first env on."""
+        if (loop := self._trials_loops.get(thread)) is not None:
+            loop.end_as(status)
+        if thread in self._trials_loops and Launch.current is self:
+            self._trials_loops[thread] = None if thread in running else self._make_trials_loop()
 
     def hooks_for(self, subject: object, is_fresh: bool) -> Hooks | None:
         """Each model is a run, however often it trains."""
@@ -111,7 +157,7 @@ class Launch(Host):
         """Under `--run-name`, a fresh model gets the next number, and any other continues the run of that name."""
         hooks = Hooks({})
         is_named = hooks.run.options.run_dir == self._loop.hooks.run.options.run_dir
-        if not is_named or (self._has_named_run and not is_fresh):
+        if not is_named or current_trial() is not None or (self._has_named_run and not is_fresh):
             return hooks
         self._has_named_run = True
         number = next(self._numbers) if self._mailbox is None else self._mailbox.take_run_number()
@@ -123,7 +169,8 @@ class Launch(Host):
         Launch.current = None
         self.patches.undo()
         on_start.remove(self._notice_start)
-        self._loop.end(error)
+        for loop in filter(None, [self._loop, *self._trials_loops.values()]):
+            loop.end(error)
         exits.end_open_runs(exits.status_after(error))
         self._hiding.undo()
         if self._mailbox is not None:

@@ -25,6 +25,7 @@ from rlprof_tracking.live.publisher import Publisher, deadline_for
 from rlprof_tracking.live.run import load_run
 from rlprof_tracking.live.session import Experience, Session
 from rlprof_tracking.live.states import MEASURING, STORING, TRANSITIONS, State
+from rlprof_tracking.live.trials import StudyTrial
 from rlprof_tracking.measure.clock import Clock
 from rlprof_tracking.measure.patch.hiding import own_work
 from rlprof_tracking.measure.timing.phases import NamedSpans
@@ -42,6 +43,8 @@ class LiveRun:
 
     def __init__(self, options: Options, clock: Clock) -> None:
         self.options = options
+        self.options_given = options  #: before a trial chose the folder
+        self.trial: StudyTrial | None = None
         self.clock = clock
         self.state = State.NEW
         self.faults = Faults()
@@ -78,6 +81,24 @@ class LiveRun:
             self._lock.release()
 
     # Starting
+
+    def join(self, trial: StudyTrial | None) -> None:
+        """A trial's folder is chosen only when something is stored, since by then it has chosen its parameters."""
+        self.trial = self.publisher.trial = trial
+        if trial is not None and trial.has_folder(self.options_given):
+            self._take_folder_of(trial)
+
+    def _take_folder_of(self, trial: StudyTrial) -> None:
+        if (options := trial.place(self.options_given)).run_dir != self.options.run_dir:
+            self.options = options
+            self.publisher.move_to(options)
+
+    def _end_with_trial(self, status: str) -> None:
+        self.end(status)
+        self.complete_pause()
+        with self._changing_state(), self.faults.guard("finish the run"):
+            if self.state is State.COMPLETE:
+                self.publisher.amend(deadline_for(status))
 
     def prepare(self, loop: Loop, timers: Timers, marked: NamedSpans) -> Session:
         if self.state is not State.PAUSED:
@@ -141,6 +162,9 @@ class LiveRun:
             if self._ranks is not None:
                 session.job.add_transport(self._ranks)
             trackers = self._choose_trackers(session)
+            if self.trial is not None:
+                self._take_folder_of(self.trial)
+                self.trial.on_end[self.options.run_dir] = self._end_with_trial
             self.publisher.open()
             self._experience.returns.restore(self.publisher.run.history.totals()[0].last_returns)
             self._connect(session, trackers, is_new=True)

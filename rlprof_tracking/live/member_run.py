@@ -16,7 +16,7 @@ from rlprof_tracking.job.member import Member, RoleSoFar, encode_reports
 from rlprof_tracking.live import exits
 from rlprof_tracking.live.hooks import Hooks
 from rlprof_tracking.live.loop import Loop
-from rlprof_tracking.live.options import OptionArguments
+from rlprof_tracking.live.options import OptionArguments, check_options
 from rlprof_tracking.live.session import Session
 from rlprof_tracking.measure import libraries
 from rlprof_tracking.measure.stacks import frames_of
@@ -45,8 +45,9 @@ class MemberRun:
             "interval_s": _INTERVAL_S,
             "gpu_trace": False,
             "children": False,  # they report to the owner themselves
+            "verbose": 0,
         }
-        self.hooks = Hooks(options)
+        self.hooks = Hooks(check_options(options, with_labs_defaults=False))
         self.hooks.run.faults.is_quiet = True
         self._mailbox = mailbox
         self._patience_s = max(_UNASKED_WINDOWS * briefing.interval_s, _UNASKED_S)

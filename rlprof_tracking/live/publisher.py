@@ -2,33 +2,41 @@
 
 from __future__ import annotations
 
+import sys
 import threading
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 from rlprof_tracking.analysis.metrics import Feed
+from rlprof_tracking.live import provenance
 from rlprof_tracking.live.options import Options
 from rlprof_tracking.live.refresh import Refresher
-from rlprof_tracking.live.run import Run
+from rlprof_tracking.live.run import Run, new_run
 from rlprof_tracking.live.sinks.alerts import AlertSink
 from rlprof_tracking.live.sinks.base import Sink
 from rlprof_tracking.live.sinks.budget import BudgetSink
 from rlprof_tracking.live.sinks.folder import FolderSink
 from rlprof_tracking.live.sinks.trackers import TrackerSink
+from rlprof_tracking.live.trials import StudyTrial
 from rlprof_tracking.live.users_end import before_users_end
 from rlprof_tracking.measure.patch.patching import PatchSet
 from rlprof_tracking.records.faults import Faults
 from rlprof_tracking.records.meta import RunMeta
+from rlprof_tracking.records.streams import write_safely
 from rlprof_tracking.records.window import Window, add_windows
 from rlprof_tracking.report.terminal import print_summary
+from rlprof_tracking.report.text import printable
 from rlprof_tracking.trackers.base import Tracker
 
 #: The longest that the end of a run waits for other ranks, the disk, trackers and webhooks together.
 END_WAIT_S = 12.0
 #: After an error or a signal, the user's own emergency save may be waiting behind us.
 _HASTY_WAIT_S = 5.0
+
+_announced: set[Path] = set()  # the folders that this process has printed
 
 
 def deadline_for(status: str) -> float:
@@ -41,6 +49,8 @@ class Publisher:
     def __init__(self, options: Options, faults: Faults) -> None:
         self.options = options
         self.faults = faults
+        self.trial: StudyTrial | None = None
+        self._ended_as = ""  # before the trial had its say
         self.folder = FolderSink(options.run_dir, faults)
         self.trackers = TrackerSink(self.folder, faults, options.interval_s)
         self._alerts = AlertSink(options, faults)
@@ -64,6 +74,11 @@ class Publisher:
     def run(self) -> Run:
         return self.folder.run
 
+    def move_to(self, options: Options) -> None:
+        """To another folder, before the first `open`."""
+        self.options = options
+        self.folder.run = new_run(options.run_dir)
+
     def open(self) -> None:
         """Open the run, or take up a stored one."""
         self.folder.open()
@@ -74,6 +89,12 @@ class Publisher:
         meta.budget = options.budget
         meta.price_per_hour = options.price_per_hour
         meta.tags = {**meta.tags, **options.tags}
+        meta.script = provenance.script_name() or meta.script
+        meta.git_commit = provenance.git_commit() or meta.git_commit
+        self._describe_trial()
+        if options.verbose and self.run.run_dir not in _announced:
+            _announced.add(self.run.run_dir)
+            write_safely(sys.stdout, f"rlprof: the run's folder is {printable(self.run.run_dir)}\n")
         if options.target_return is not None:
             meta.target_return = options.target_return
         self.is_between_trainings = False
@@ -96,11 +117,17 @@ class Publisher:
             self._known_env = _env_name(meta.env)
         with self.faults.guard("describe the run"):
             fill(meta)
+        self._describe_trial()
         meta.counts_steps |= self._has_stored_steps
         if self._known_env and (env := _env_name(meta.env)) and env != self._known_env:
             self.faults.note(f"this run began on {self._known_env} and went on with {env}; its figures mix the two")
             self._known_env = None
         self._take_aim()
+
+    def _describe_trial(self) -> None:
+        if self.trial is not None:
+            with self.faults.guard("describe the trial"):
+                self.trial.describe(self.run.meta, self.options.tags)
 
     def connect(self, trackers: Sequence[Tracker]) -> None:
         with self._lock:
@@ -260,10 +287,29 @@ class Publisher:
 
     def complete(self, status: str, deadline: float) -> None:
         """Complete the folder and the trackers' runs by `deadline`, and print the summary."""
+        self._complete(status, deadline)
+        if self.options.verbose:
+            print_summary(self.summary(), self.folder.report, with_tables=self.options.verbose > 1)
+
+    def amend(self, deadline: float) -> None:
+        """Complete the run again if its trial has more to say, as when it is pruned after its training has ended."""
+        meta = self.run.meta
+        stored_tags = meta.tags
+        self._describe_trial()
+        if meta.tags == stored_tags or not self.run.run_dir.is_dir():
+            return
+        senders = [sender for sender in self.trackers.senders if sender.complete]
+        self.open()
+        self.trackers.connect([sender.tracker for sender in senders if not sender.tracker.ends_for_good])
+        self._complete(self._ended_as, deadline)
+
+    def _complete(self, status: str, deadline: float) -> None:
         with self._lock:
             try:
                 self._release()
-                self.run.meta.status = status
+                self._ended_as = status
+                self.run.meta.status = status if self.trial is None else self.trial.status(status)
+                self._describe_trial()
                 self._keep_notes()
                 for sink in self._sinks:
                     with self.faults.guard(sink.name):
@@ -271,8 +317,6 @@ class Publisher:
             finally:
                 self._patches.undo()
                 self.folder.close(deadline)
-        if self.options.verbose:
-            print_summary(self.summary(), self.folder.report)
 
 
 def _env_name(env: dict[str, Any]) -> str | None:

@@ -23,7 +23,7 @@ from rlprof_tracking.records.origin import run_id
 from rlprof_tracking.records.own_files import OwnFiles, usual_name
 from rlprof_tracking.records.timeline import Timeline
 from rlprof_tracking.records.update import RunInfo, Snapshot, Update
-from rlprof_tracking.report.embed import as_frame, findings_text
+from rlprof_tracking.report.embed import as_frame, findings_text, roles_text
 from rlprof_tracking.trainer_logs.gathering import NoTimersError
 
 #: Told of a folder that is about to be loaded, for which this process may still hold something back.
@@ -65,6 +65,8 @@ class Run:
     def snapshot(self, summary: dict[str, Any], files: Mapping[str, str], urgent: bool = False) -> Snapshot:
         metrics, texts = run_metrics(self.meta, self.history)
         texts.update(status=self.meta.status, findings=findings_text(summary))
+        if roles := roles_text(summary):
+            texts["roles"] = roles
         ranks = self.history.totals()
         return Snapshot(
             self.meta.status,
@@ -117,7 +119,7 @@ def load_run(path: str | os.PathLike[str], *, trainer: str | None = None, tracki
     """Read a run folder, also of a run that is still going or was killed, or a run that was never profiled.
 
     Args:
-        path: A run folder; a trainer's console log, JSON lines, TensorBoard folder or W&B run folder;
+        path: A run folder, or "latest"; a trainer's console log, JSON lines, TensorBoard folder or W&B run folder;
             "mlflow:RUN_ID"; or "wandb:ENTITY/PROJECT/ID".
         trainer: The name of the trainer that wrote a log, or a TOML file with its table. By default its keys tell.
         tracking_uri: Where "mlflow:RUN_ID" is.
@@ -126,8 +128,9 @@ def load_run(path: str | os.PathLike[str], *, trainer: str | None = None, tracki
         FileNotFoundError: If there is no such file or folder.
         ValueError: If it is none of these, is damaged, or has a newer format.
     """
-    if sources.is_remote(os.fspath(path)):
-        return _fetch_run(os.fspath(path), trainer, tracking_uri)
+    path = sources.resolve(os.fspath(path))
+    if sources.is_remote(path):
+        return _fetch_run(path, trainer, tracking_uri)
     run_dir = Path(path).expanduser()
     if run_dir.is_file() and usual_name(run_dir) in (folder.META, folder.SUMMARY, folder.WINDOWS, folder.REPORT):
         run_dir = run_dir.parent

@@ -132,6 +132,9 @@ class ScriptRun:
 
     def end(self, error: BaseException | None) -> None:
         """With the script."""
+        self.end_as(exits.status_after(error))
+
+    def end_as(self, status: str) -> None:
         is_empty = False
         if (session := self._provisional) is not None:
             session.job.look_for_children()
@@ -142,4 +145,4 @@ class ScriptRun:
                 self.hooks.run.flush()
             is_empty |= not self._may_keep(session)
             self._note_if_unknown(session)
-        self.hooks.run.end(exits.status_after(error), drop=is_empty)
+        self.hooks.run.end(status, drop=is_empty)

@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
+import contextlib
+import os
 from collections.abc import Iterable
 from pathlib import Path
 
+from rlprof_tracking.live.defaults import default_log_dir
 from rlprof_tracking.records import folder
 from rlprof_tracking.records.meta import RunMeta
 from rlprof_tracking.records.window import Window
@@ -19,12 +22,39 @@ from rlprof_tracking.trainer_logs.table import tables_for
 
 MLFLOW = "mlflow:"
 WANDB = "wandb:"
+LATEST = "latest"
 #: A writer holds only so many.
 _WINDOWS_A_WRITE = 5000
 
 
 def is_remote(source: str) -> bool:
     return source.startswith((MLFLOW, WANDB))
+
+
+def resolve(source: str) -> str:
+    """For "latest", unless a file has that name: the run in the default folder that was measured last."""
+    if source != LATEST or os.path.lexists(source):
+        return source
+    log_dir = default_log_dir()
+    if not (runs := runs_by_age(log_dir)):
+        raise ValueError(f"there is no run in {log_dir}, so none is the latest; name its folder, or set RLPROF_LOG_DIR")
+    return str(runs[-1])
+
+
+def runs_by_age(log_dir: Path) -> list[Path]:
+    """The run folders in `log_dir` and in its sweeps, by when they were last measured, the latest last."""
+    metas = [*log_dir.glob(f"*/{folder.META}"), *log_dir.glob(f"*/*/{folder.META}")]
+    found = {meta.parent for meta in metas if folder.is_our_meta(meta)}
+    return sorted((path for path in found if path.parent not in found), key=lambda path: (_last_active_ms(path), path))
+
+
+def _last_active_ms(run_dir: Path) -> int:
+    """File times would change when a run is copied."""
+    times = [0]
+    with contextlib.suppress(OSError, ValueError):
+        times.append(folder.read_meta(run_dir).started_unix_ms)
+        times.append(folder.last_window(run_dir).unix_ms)
+    return max(times)
 
 
 def logs_in(path: Path) -> list[Path]:

@@ -47,6 +47,9 @@ class ChildLaunch(Launch):
             options.overrides.update(self.options)
         return self._member
 
+    def _make_trials_loop(self) -> ScriptRun | None:
+        return ScriptRun() if self._briefing.is_launch else None
+
     def install_in_child(self, inherited_envs: Sequence[Any] = ()) -> None:
         self.install(any_script=False)
         self._signs.on_import("torch", self._wait_for_torch)
@@ -119,6 +122,9 @@ class ChildLaunch(Launch):
 
 class AutoLaunch(Launch):
     def _make_loop(self) -> OwnLoop:
+        return ScriptRun(needs_env=True)
+
+    def _make_trials_loop(self) -> ScriptRun:
         return ScriptRun(needs_env=True)
 
 

@@ -20,6 +20,8 @@ SUMMARY = "summary.json"
 REPORT = "report.html"
 INTERVALS = "intervals.csv"
 TRACE = "trace.json.gz"
+#: A run's last window holds all the sampled stacks that no earlier one stored.
+MAX_LINE_BYTES = 2**18
 
 
 def source_path(folder: Path, name: str) -> Path:
@@ -100,6 +102,14 @@ def read_windows(folder: Path) -> Iterator[Window]:
                     raise ValueError(
                         f"{path} is damaged at line {number} ({reason}); remove that line to read the rest"
                     ) from None
+
+
+def last_window(folder: Path) -> Window:
+    """Raises `ValueError` if there is none, or it was cut off."""
+    with source_path(folder, WINDOWS).open("rb") as file:
+        file.seek(max(windows_size(folder) - MAX_LINE_BYTES, 0))
+        _, _, last_line = file.read().rstrip().rpartition(b"\n")
+    return Window.from_line(last_line)
 
 
 def read_timeline(folder: Path) -> Timeline:

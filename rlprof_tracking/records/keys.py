@@ -29,7 +29,7 @@ TO_TARGET = ("env_steps", "wall_hours", "gpu_hours", "cost")
 RUN_KEYS = (
     "total_time_ms", "env_steps", "updates", "steady_steps_per_s", "wall_hours", "cpu_core_hours", "gpu_hours",
     "idle_gpu_hours", "steps_per_gpu_hour", "cost", "cost_per_million_steps", "energy_kwh", "peak_host_memory_mb",
-    "peak_gpu_memory_mb", "budget_spent_pct", "alerts", "target_reached",
+    "peak_gpu_memory_mb", "budget_spent_pct", "alerts", "target_reached", "recoverable_hours", "recoverable_cost",
     *(f"{name}_to_target" for name in TO_TARGET),
 )  # fmt: skip
 

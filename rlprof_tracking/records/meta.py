@@ -14,6 +14,8 @@ from rlprof_tracking.records.redaction import redact_setting, redact_tags
 
 FORMAT_VERSION = 1
 STATUSES = ("running", "finished", "stopped", "interrupted", "failed")
+#: A run that ended so fails a check, whatever its figures.
+BROKEN_STATUSES = ("interrupted", "failed")
 _LARGEST = 1e100
 
 
@@ -40,6 +42,8 @@ class RunMeta:
     #: Its times are those of the trainer's own timers. Nothing is known of its CPUs, and `cores` is 0.
     timed_by_trainer: bool = False
     read_from: str = ""  #: the log of a run that was never profiled
+    script: str = ""  #: its file's name
+    git_commit: str = ""
     device: str = "cpu"
     cores: float = 1.0  #: usable, by affinity and cgroup quota
     world_size: int = 1

@@ -6,12 +6,13 @@ import sys
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from rlprof_tracking.report.comparison_verdict import cause_text, step_name, times, verdict
+from rlprof_tracking.report.comparison_verdict import cause_text, is_by_cpu, range_text, step_name, times, verdict
 from rlprof_tracking.report.labels import short_labels
 from rlprof_tracking.report.text import (
     ABSENT,
     SPENDING_HEADINGS,
     console,
+    exact,
     number,
     pct,
     printable,
@@ -48,23 +49,37 @@ class ComparisonTables:
     def __init__(self, comparison: Mapping[str, Any]) -> None:
         self._comparison = comparison
         self._groups = comparison["groups"]
-        self._rate = "updates_per_s" if comparison["unit"] == "update" else "steps_per_s"
+        self._rate_key = "updates_per_s" if comparison["unit"] == "update" else "steps_per_s"
+        self._rate_heading = self._rate_key.replace("_per_", "/CPU " if is_by_cpu(comparison) else "/")
         self.labels = short_labels((group["name"] for group in self._groups), _MAX_LABEL)
         self.has_repeats = any(group["runs"] > 1 for group in self._groups)
         runs = comparison.get("runs", ()) if self.has_repeats else ()
         self.run_labels = short_labels((run["name"] for run in runs), _MAX_LABEL)
         self.subject = "group" if self.has_repeats else "run"
 
+    def _rate(self, entry: Mapping[str, Any]) -> str:
+        if is_by_cpu(self._comparison):
+            return number(1000 / entry["ms_per_step"] if entry["ms_per_step"] else None)
+        return number(entry[self._rate_key])
+
     def speed(self) -> TextTable:
-        rate = self._rate.replace("_per_", "/")
-        headings = [self.subject, "runs", rate, "speed-up", "95 % range", "difference", "idle", "bottleneck"]
+        headings = [
+            self.subject,
+            "runs",
+            self._rate_heading,
+            "speed-up",
+            "95 % range",
+            "difference",
+            "idle",
+            "bottleneck",
+        ]
         rows = [
             [
                 self.labels[group["name"]],
                 str(group["runs"]),
-                number(group[self._rate]),
+                self._rate(group),
                 times(group["speedup"]),
-                " to ".join(map(times, group["speedup_range"] or ())) or ABSENT,
+                range_text(group["speedup_range"]),
                 _NOISE[group["beyond_noise"]] if index else "baseline",
                 pct(group["idle_fraction_pct"]),
                 group["bottleneck_phase"] or ABSENT,
@@ -100,8 +115,8 @@ class ComparisonTables:
             return TextTable([], [])
         order = {name: index for index, name in enumerate(self.labels)}
         runs = sorted(self._comparison["runs"], key=lambda run: order[run["group"]])
-        headings = ["run", "group", self._rate.replace("_per_", "/")]
-        rows = [[self.run_labels[run["name"]], self.labels[run["group"]], number(run[self._rate])] for run in runs]
+        headings = ["run", "group", self._rate_heading]
+        rows = [[self.run_labels[run["name"]], self.labels[run["group"]], self._rate(run)] for run in runs]
         if any(run["episode_return"] is not None for run in runs):
             headings.append("last return")
             for row, run in zip(rows, runs, strict=True):
@@ -109,7 +124,7 @@ class ComparisonTables:
         if best := self._comparison["cheapest"]:
             measure = best["measure"]
             currency = next(group["to_target"]["currency"] for group in self._groups if group["name"] == best["name"])
-            headings.append(f"{SPENDING_HEADINGS[measure]} to {self._comparison['target_return']:g}")
+            headings.append(f"{SPENDING_HEADINGS[measure]} to {exact(self._comparison['target_return'])}")
             for row, run in zip(rows, runs, strict=True):
                 row.append(_outcome({**run["to_target"], "currency": currency}, measure))
         return TextTable(headings, rows)
@@ -126,7 +141,8 @@ class ComparisonTables:
             rows.append(["all phases", *map(_cost, groups)])
         marked = any(cell.startswith("*") for row in rows for cell in row[1:])
         notes = [f"* differs from the first {self.subject} by more than the noise."] if marked else []
-        heading = f"{kind.removesuffix('s')}, ms per {step_name(self._comparison)}"
+        unit = "CPU ms" if is_by_cpu(self._comparison) else "ms"
+        heading = f"{kind.removesuffix('s')}, {unit} per {step_name(self._comparison)}"
         return TextTable([heading, *self.labels.values()], rows, notes)
 
     def settings(self) -> TextTable:
@@ -167,7 +183,12 @@ def learning_table(subject: str, groups: Mapping[str, Mapping[str, Any]], target
     measures = [measure for measure in SPENDING_HEADINGS if any(result[measure] is not None for result in results)]
     for row, result in zip(rows, results, strict=True):
         row += [reached_runs(result), *(spent_figure(result, measure) for measure in measures)]
-    headings = [subject, "last return", f"reached {target:g}", *(SPENDING_HEADINGS[measure] for measure in measures)]
+    headings = [
+        subject,
+        "last return",
+        f"reached {exact(target)}",
+        *(SPENDING_HEADINGS[measure] for measure in measures),
+    ]
     has_repeats = any(result["runs_with_returns"] > 1 for result in results)
     return TextTable(headings, rows, [_PER_SUCCESS] if has_repeats and measures else [])
 

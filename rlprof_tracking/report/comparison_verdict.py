@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
-from rlprof_tracking.report.text import ABSENT, duration, number, reached_runs, spent_phrase
+from rlprof_tracking.report.text import ABSENT, SPENDING_HEADINGS, duration, exact, number, reached_runs, spent_phrase
 
 Figures = Mapping[str, Any]
 
@@ -18,12 +18,26 @@ _REASONS = {
 }
 #: A return that is lower by less than this share is not worth a warning: seeds of one setting differ as much.
 _SAME_RETURN = 0.2
+#: A range whose ends are further apart than this factor says nothing.
+_WIDEST_RANGE = 1000
+#: In place of "cheaper", where prices in several currencies cannot be compared.
+_LESS = {"wall_hours": "in less time", "gpu_hours": "in fewer GPU hours"}
 
 
 def times(factor: float | None) -> str:
     if factor is None:
         return ABSENT
     return f"{factor:,.2f}x" if factor >= 0.1 else f"{number(factor)}x"
+
+
+def range_text(ends: Sequence[float] | None) -> str:
+    if not ends:
+        return ABSENT
+    return "too wide to tell" if ends[1] > _WIDEST_RANGE * ends[0] else " to ".join(map(times, ends))
+
+
+def is_by_cpu(comparison: Figures) -> bool:
+    return comparison.get("basis") == "cpu"
 
 
 def step_name(comparison: Figures) -> str:
@@ -35,6 +49,8 @@ def verdict(comparison: Figures, labels: Mapping[str, str] | None = None) -> str
     groups = {group["name"]: group for group in comparison["groups"]}
     labels = labels or {name: name for name in groups}
     speed = _speed(comparison, labels)
+    if is_by_cpu(comparison) and len(groups) > 1:
+        speed = f"By CPU time, {speed}"
     lead = comparison["fastest"]
     if comparison["target_return"] is None:
         return f"{speed}{_lower_return(groups, lead, labels)}."
@@ -65,9 +81,12 @@ def _speed(comparison: Figures, labels: Mapping[str, str]) -> str:
         return f"{labels[other['name']]} cannot be compared with {labels[blank['name']]}, which counted no steps"
     name = labels[lead["name"]]
     rival = labels[lead["rival"]]
-    size = times(lead["speedup"])
-    if lead["speedup_range"]:
-        size += ", range " + " to ".join(map(times, lead["speedup_range"]))
+    # The table holds each group against the first, so the sentence gives that figure too.
+    is_reversed = lead["name"] == first["name"]
+    shown = next(group for group in others if group["name"] == lead["rival"]) if is_reversed else lead
+    size = f"{rival} runs at {times(shown['speedup'])}" if is_reversed else times(shown["speedup"])
+    if shown["speedup_range"]:
+        size += f", range {range_text(shown['speedup_range'])}"
     if lead["beyond_noise"] is False or round(lead["speedup"], 2) == 1:
         return f"{name} and {rival} do not differ in speed beyond the noise ({size})"
     if lead["noise_from"] != "runs":
@@ -85,7 +104,8 @@ def cause_text(cause: Figures, comparison: Figures) -> str:
     where = f" ({', '.join(places)})" if places else ""
     extra_ms = cause["extra_ms_per_step"]
     extra = number(extra_ms, "ms") if extra_ms < 1000 else duration(extra_ms)
-    return f"spends {extra} more per {step_name(comparison)} in {cause['phase']}{where}"
+    clock = " CPU time" if is_by_cpu(comparison) else ""
+    return f"spends {extra} more{clock} per {step_name(comparison)} in {cause['phase']}{where}"
 
 
 def _lower_return(groups: Mapping[str, Figures], lead: Figures | None, labels: Mapping[str, str]) -> str:
@@ -106,7 +126,7 @@ def target_clause(
     attempts: Mapping[str, Figures], best: Figures | None, target: float, labels: Mapping[str, str]
 ) -> str:
     """From each group's `to_target`, and the result of `cheapest`."""
-    goal = f"a return of {target:g}"
+    goal = f"a return of {exact(target)}"
     if best is None:
         tried = sum(each["runs_with_returns"] for each in attempts.values())
         return f"no run reached {goal}" if tried else f"no run has returns, so what {goal} costs is unknown"
@@ -122,7 +142,11 @@ def target_clause(
         return f"{name} reaches {goal} for {price} and {rival} never did ({counts})"
     prices = f"{price} against {spent_phrase(other, best['measure'])}"
     if best["beyond_noise"] is False or best["reason"] is None:
-        return f"{name} and {rival} reach {goal} at costs that the runs cannot tell apart ({prices}; {counts})"
+        alike = "at costs" if best["currencies"] is None else f"in amounts of {SPENDING_HEADINGS[best['measure']]}"
+        return f"{name} and {rival} reach {goal} {alike} that the runs cannot tell apart ({prices}; {counts})"
     why = _REASONS[best["reason"]["kind"]].format(times(best["reason"]["factor"]))
+    if best["reason"]["kind"] == "hardware" and best["measure"] == "gpu_hours":
+        why = f"it holds {times(best['reason']['factor'])} fewer GPUs"
     reaches = "reaches" if best["beyond_noise"] else "seems to reach"
-    return f"{name} {reaches} {goal} cheaper than {rival} because {why} ({prices}; {counts})"
+    better = "cheaper" if best["currencies"] is None else _LESS[best["measure"]]
+    return f"{name} {reaches} {goal} {better} than {rival} because {why} ({prices}; {counts})"

@@ -13,19 +13,20 @@ _CUT = "…"
 #: So much of the word in which names begin to differ is kept, as in "seed=1" and "seed=2".
 _CONTEXT = 12
 _LAST_WORD = re.compile(r"[^\W_]*[\W_]?[\d.]*$")
+_SERIAL = re.compile(r"^[\W_]*\d{6,}$")
 _FIRST_WORD = re.compile(r"[^\W_]*")
 
 
 def short_labels(names: Iterable[str], limit: int) -> dict[str, str]:
-    """For each name a label of its own, of about `limit` characters at most. What names share is cut first."""
+    """For each name a label of its own, of about `limit` characters, and twice that at most. What names share is cut first."""
     texts = {name: printable(name) for name in names}
     families = defaultdict(list)
     for text in dict.fromkeys(texts.values()):
-        if len(text) > limit:
-            families[text[: limit // 4]].append(text)
+        families[text[: limit // 4]].append(text)
     short = {}
     for family in families.values():
-        short.update(_shorten(family, limit))
+        if max(map(len, family)) > limit:
+            short.update({text: label for text, label in _shorten(family, limit).items() if len(text) > limit})
     labels: dict[str, str] = {}
     taken: set[str] = set()
     for number, (name, text) in enumerate(texts.items(), 1):
@@ -47,8 +48,25 @@ def _shorten(family: Sequence[str], limit: int) -> dict[str, str]:
         middles = ["".join(kept) for kept in zip(*_telling(by_position), strict=True)]
         if max(map(len, middles)) <= room + 1:
             return {text: head + middle for text, middle in zip(family, middles, strict=True)}
-    middles = [_fit(middle, room) for middle in _unshared(family, room)]
-    return {text: head + _CUT + middle for text, middle in zip(family, middles, strict=True)}
+    middles = [_CUT + middle for middle in _unshared(family, room)]
+    if max(map(len, middles)) > room + 1:
+        # A label that is too long is better than one without the word that matters.
+        middles = [_fit(middle, 2 * limit - len(head)) for middle in _own_words(words, room + 1)]
+    return {text: head + middle for text, middle in zip(family, middles, strict=True)}
+
+
+def _own_words(texts: Sequence[Sequence[str]], room: int) -> list[str]:
+    """Of each text, the words that not all have. Time stamps and ids go too, if the rest tells the texts apart."""
+    shared = set.intersection(*map(set, texts))
+    serials = {word for words in texts for word in words if _SERIAL.search(word)}
+    with_serials = [_without(words, shared) for words in texts]
+    without_serials = [_without(words, shared | serials) for words in texts]
+    is_enough = len(set(without_serials)) == len(texts)
+    return without_serials if is_enough and max(map(len, with_serials)) > room else with_serials
+
+
+def _without(words: Sequence[str], unwanted: set[str]) -> str:
+    return re.sub(f"{_CUT}+", _CUT, "".join(_CUT if word in unwanted else word for word in words))
 
 
 def _words(text: str) -> list[str]:

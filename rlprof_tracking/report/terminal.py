@@ -1,10 +1,10 @@
-"""A run's summary as short tables."""
+"""A run's summary for a terminal: about ten lines, or those and the tables."""
 
 from __future__ import annotations
 
 import io
 import sys
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -14,11 +14,13 @@ from rlprof_tracking.report.text import (
     ROLE_HEADINGS,
     console,
     duration,
+    exact,
     hours_columns,
     number,
     pct,
     printable,
     role_cells,
+    role_phrase,
     table,
 )
 
@@ -26,13 +28,25 @@ if TYPE_CHECKING:
     from rich.console import Console
 
 _MAX_HOTSPOTS = 5
+# Without the tables:
+_BRIEF_FINDINGS = 2
+_BRIEF_PHASES = 5
+_BRIEF_ROLES = 3
+_BRIEF_NOTES = 2
 
 
-def print_summary(summary: Mapping[str, Any], report: Path | None) -> None:
+def print_summary(summary: Mapping[str, Any], report: Path | None, with_tables: bool = True) -> None:
     """Whatever has become of stdout, this neither raises nor exits, as rich does by itself on a broken pipe."""
     out = console()
     out.file = draft = _Draft()
-    _write_summary(out, summary, report)
+    out.print()
+    _say(out, _opening(summary, None) if with_tables else summary_lines(summary))
+    if with_tables:
+        _write_tables(out, summary)
+        facts = (*_hardware(summary), *_progress(summary), *_spending(summary), *_notes(summary["notes"], None))
+        _say(out, ((line, "") for line in facts))
+    if report is not None:
+        _say(out, [(f"Report: {report}", "")])
     write_safely(sys.stdout, draft.getvalue())
 
 
@@ -45,11 +59,62 @@ class _Draft(io.StringIO):
         return bool(getattr(sys.stdout, "isatty", bool)())
 
 
-def _write_summary(out: Console, summary: Mapping[str, Any], report: Path | None) -> None:
-    def say(text: str, style: str | None = None) -> None:
-        out.print(printable(text), style=style, soft_wrap=True)
+def _say(out: Console, lines: Iterable[tuple[str, str]]) -> None:
+    for line, style in lines:
+        out.print(printable(line), style=style, soft_wrap=True)
 
-    out.print()
+
+def summary_lines(summary: Mapping[str, Any]) -> Iterator[tuple[str, str]]:
+    """The summary without its tables. Each line comes with its style."""
+    yield from _opening(summary, _BRIEF_FINDINGS)
+    facts = " ".join([*_hardware(summary), *_progress(summary), *_spending(summary)])
+    lines = [*_largest_phases(summary), *_roles(summary), facts, *_notes(summary["notes"], _BRIEF_NOTES)]
+    yield from ((line, "") for line in lines if line)
+
+
+def _opening(summary: Mapping[str, Any], most_findings: int | None) -> Iterator[tuple[str, str]]:
+    yield _heading(summary), "bold"
+    # The verdict ends with the best finding's first words, and here the findings follow in full.
+    yield summary["verdict"].partition(" Next (")[0], "bold"
+    yield from ((line, "") for line in _advice(summary["findings"], most_findings))
+
+
+def _notes(notes: Sequence[str], most: int | None) -> Iterator[str]:
+    yield from (f"Note: {note}." for note in notes[:most])
+    if most is not None and notes[most:]:
+        yield f"More notes: {len(notes) - most}, in the report."
+
+
+def _advice(findings: Sequence[Mapping[str, Any]], most: int | None) -> Iterator[str]:
+    for finding in findings[:most]:
+        yield f"- {', '.join(filter(None, (finding['id'], gain(finding))))}: {finding['advice']}"
+    if most is not None and findings[most:]:
+        yield f"- In the report: {', '.join(dict.fromkeys(finding['id'] for finding in findings[most:]))}."
+
+
+def _largest_phases(summary: Mapping[str, Any]) -> Iterator[str]:
+    shares = {name: stats["time_fraction_pct"] for name, stats in summary["phase_stats"].items()}
+    largest = [name for name in sorted(shares, key=shares.__getitem__, reverse=True) if shares[name] >= 1]
+    if largest:
+        yield f"Phases: {', '.join(f'{name} {shares[name]:.0f} %' for name in largest[:_BRIEF_PHASES])}."
+
+
+def _roles(summary: Mapping[str, Any]) -> Iterator[str]:
+    roles = sorted(summary.get("roles", {}).items(), key=lambda item: -(item[1]["held_pct"] or 0))
+    if roles:
+        yield f"Roles: {'; '.join(f'{name} ({role_phrase(role)})' for name, role in roles[:_BRIEF_ROLES])}."
+
+
+def _hardware(summary: Mapping[str, Any]) -> Iterator[str]:
+    if joint := summary.get("joint_util"):
+        yield f"Together, {', '.join(joint['phases'])} use the GPU {joint['avg_util_pct']:.0f} % of their time."
+    if summary.get("gpu_sm_active_pct") is not None:
+        yield f"The GPU's multiprocessors are active {summary['gpu_sm_active_pct']:.0f} % of the time."
+    if summary.get("suspended_ms"):
+        yield f"Suspended for {duration(summary['suspended_ms'])}, which is in no phase."
+
+
+def _heading(summary: Mapping[str, Any]) -> str:
     pace = duration(summary["total_time_ms"])
     if summary["steps_per_s"] is not None:
         pace = f"{summary['env_steps']:,} steps in {pace}, {number(summary['steps_per_s'])} steps/s"
@@ -57,8 +122,12 @@ def _write_summary(out: Console, summary: Mapping[str, Any], report: Path | None
         pace = f"{summary['updates']:,} steps of {summary['trainer']} in {pace}"
     if "tokens_per_s" in summary:
         pace += f", {number(summary['tokens_per_s'])} tokens/s"
-    say(f"rlprof: {summary['name']} ({summary['status']}): {pace}", "bold")
+    return f"rlprof: {summary['name']} ({summary['status']}): {pace}"
+
+
+def _write_tables(out: Console, summary: Mapping[str, Any]) -> None:
     if summary["phase_stats"]:
+        out.print()
         headings = ["phase", "time", "share", f"{device_kind(summary)} use", "calls", *hours_columns(summary).values()]
         out.print(table(headings, _phase_rows(summary)))
     if env := summary.get("env"):
@@ -88,15 +157,6 @@ def _write_summary(out: Console, summary: Mapping[str, Any], report: Path | None
         out.print()
         out.print(table(["rank", "slowest phase", "steps/s", "idle"], rank_rows, text_columns=2))
     out.print()
-    say(summary["verdict"], "bold")
-    if joint := summary.get("joint_util"):
-        say(f"Together, {', '.join(joint['phases'])} use the GPU {joint['avg_util_pct']:.0f} % of their time.")
-    for finding in summary["findings"]:
-        say(f"- {', '.join(filter(None, (finding['id'], gain(finding))))}: {finding['advice']}")
-    for line in (*_progress(summary), *_spending(summary), *(f"Note: {note}." for note in summary["notes"])):
-        say(line)
-    if report is not None:
-        say(f"Report: {report}")
 
 
 def _phase_rows(summary: Mapping[str, Any]) -> Iterator[tuple[str, ...]]:
@@ -132,7 +192,7 @@ def _progress(summary: Mapping[str, Any]) -> Iterator[str]:
         if target["reached"]:
             steps = f" and {target['env_steps']:,} steps" if target["env_steps"] else ""
             outcome = f"was reached after {duration(target['wall_hours'] * 3.6e6)}{steps}"
-        yield f"The target return of {target['target_return']:g} {outcome}."
+        yield f"The target return of {exact(target['target_return'])} {outcome}."
 
 
 def _spending(summary: Mapping[str, Any]) -> Iterator[str]:

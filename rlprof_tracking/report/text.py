@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterable, Mapping, Sequence
+from decimal import Decimal
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
@@ -29,6 +30,11 @@ def number(value: float | None, unit: str = "") -> str:
         exponent = math.floor(math.log10(abs(value)))
         decimals = min(6, max(0, 2 - exponent))
     return f"{value:,.{decimals}f} {unit}".rstrip()
+
+
+def exact(value: float) -> str:
+    """A number that the user has given, such as a target: all its digits, never in exponent form."""
+    return format(Decimal(f"{value:.12g}"), ",f")
 
 
 def pct(value: float | None) -> str:
@@ -109,6 +115,22 @@ def table(headings: Sequence[str], rows: Iterable[Sequence[object]], text_column
 
 
 ROLE_HEADINGS = ("longest work", "processes", "holds the job", "waits", "idle", "busy cores")
+
+
+def role_phrase(role: Mapping[str, Any]) -> str:
+    """As in "4 processes, holds the job 80 %, waits 5 %, 3.6 busy cores"."""
+    facts = []
+    if count := role["processes"]:
+        facts.append(f"{count:,} {'process' if count == 1 else 'processes'}")
+    if (role["threads"] or 0) > (count or 0):
+        facts.append(f"{role['threads']:,} threads")
+    forms = {
+        "held_pct": "holds the job {:.0f} %",
+        "waits_for_others_pct": "waits {:.0f} %",
+        "busy_cores": "{:.1f} busy cores",
+    }
+    facts += [form.format(role[key]) for key, form in forms.items() if role[key] is not None]
+    return ", ".join(facts)
 
 
 def role_cells(role: Mapping[str, Any]) -> tuple[str, ...]:

@@ -14,6 +14,7 @@ from typing import Any
 
 from rlprof_tracking.records.keys import PREFIX, RUN_PREFIX, safe_name
 from rlprof_tracking.records.own_files import usual_name, write_file
+from rlprof_tracking.records.redaction import redact
 from rlprof_tracking.records.update import RunInfo, Snapshot, Update
 from rlprof_tracking.trackers import mlflow_page
 from rlprof_tracking.trackers.base import FullTracker, TrackerGone, delivered_at, push_command, require
@@ -58,6 +59,7 @@ class MlflowTracker(FullTracker):
         self._run_id = run_id
         self._owned = run_id is None
         self._parent_id: str | None = None  # of a run of ours that is nested in the user's
+        self._users_name: str | None = None  # what MLflow calls the user's run
         self._is_in_use = False  # whether this process has the user's run open
         self._process: Mapping[str, Any] | None = None  # the one that has, or had
         self._is_pushed = False
@@ -92,7 +94,7 @@ class MlflowTracker(FullTracker):
 
     @property
     def location(self) -> dict[str, Any]:
-        more = {"parent_id": self._parent_id, "process": self._process}
+        more = {"parent_id": self._parent_id, "process": self._process, "run_name": self._users_name}
         return self._place | {key: value for key, value in more.items() if value}
 
     def updates_kept(self, earlier: Mapping[str, Any]) -> int | None:
@@ -154,6 +156,7 @@ class MlflowTracker(FullTracker):
     def open(self, run: RunInfo) -> None:
         store = self._connect()
         self._id, stored = self._find_run(store, run)
+        self._users_name = None if self._owned else redact(stored.tags.get("mlflow.runName", ""))
         self._artifact_uri = stored.artifact_uri
         self._writer = BatchWriter(store, self._id, stored)
         self._command = push_command(run.run_dir, self.name)

@@ -22,7 +22,7 @@ _CLIENT_SETTINGS = {
     "MLFLOW_ENABLE_ARTIFACTS_PROGRESS_BAR": "false",
 }
 
-#: Each run is a download.
+#: For a comparison, in which each run is a download.
 MAX_FOUND_RUNS = 500
 
 
@@ -63,18 +63,22 @@ def fetch_metrics(
         }
 
 
-def search_runs(experiments: Sequence[str], query: str, tracking_uri: str | None = None) -> list[str]:
-    """The ids of the runs that match an MLflow filter, oldest first; in all experiments if none is named."""
+def search_runs(
+    experiments: Sequence[str], query: str, tracking_uri: str | None = None, most: int | None = None
+) -> list[Any]:
+    """MLflow's runs that match a filter, oldest first; in all experiments if none is named. It is an error if none do."""
     with _client(tracking_uri, "search the MLflow runs of") as client:
         named = [_experiment_id(client, name) for name in dict.fromkeys(experiments)]
         scopes = [[each] for each in named] or [[each.experiment_id for each in _pages(client.search_experiments)]]
-        found: dict[str, None] = {}
+        found = {}
         for scope in scopes:
             for run in _pages(client.search_runs, scope, query, order_by=["attributes.start_time ASC"]):
-                found[run.info.run_id] = None
-                if len(found) > MAX_FOUND_RUNS:
-                    raise ValueError(f"over {MAX_FOUND_RUNS} MLflow runs match; narrow them down with --search")
-    return list(found)
+                found[run.info.run_id] = run
+                if most is not None and len(found) > most:
+                    raise ValueError(f"over {most} MLflow runs match; narrow them down with --search")
+    if not found:
+        raise ValueError("no MLflow run matches; check --experiment and --search")
+    return list(found.values())
 
 
 def _experiment_id(client: Any, name: str) -> str:
@@ -108,7 +112,7 @@ def _client(tracking_uri: str | None, doing: str) -> Iterator[Any]:
 
     uri = existing_store(tracking_uri)
     try:
-        with _client_settings():
+        with client_settings():
             yield mlflow.MlflowClient(uri)
     except MlflowException as error:
         reason = f"{bare_address(uri)}: {redact(str(error))}"
@@ -126,7 +130,8 @@ def existing_store(uri: str | None) -> str:
 
 
 @contextlib.contextmanager
-def _client_settings() -> Iterator[None]:
+def client_settings() -> Iterator[None]:
+    """Hold these around threads that fetch, so that none takes them away from another."""
     added = {name: value for name, value in _CLIENT_SETTINGS.items() if name not in os.environ}
     os.environ.update(added)
     try:

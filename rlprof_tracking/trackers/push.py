@@ -46,7 +46,7 @@ def push(
 
 def for_the_user(location: dict[str, Any]) -> dict[str, Any]:
     """`location` without our own bookkeeping."""
-    return {key: value for key, value in location.items() if key not in ("shown", "process")}
+    return {key: value for key, value in location.items() if key not in ("shown", "process", "run_name")}
 
 
 def deliver(

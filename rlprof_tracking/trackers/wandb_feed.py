@@ -18,6 +18,7 @@ from typing import Any
 from rlprof_tracking.records.folder import REPORT
 from rlprof_tracking.records.keys import PREFIX, RUN_PREFIX
 from rlprof_tracking.records.own_files import usual_name
+from rlprof_tracking.records.redaction import redact
 from rlprof_tracking.records.update import RunInfo, Snapshot, Update
 from rlprof_tracking.trackers.base import FullTracker, TrackerGone, TrackerOff, params_and_tags, prefixes, under
 from rlprof_tracking.trackers.wandb_table import WindowTable
@@ -60,6 +61,8 @@ class WandbFeed(FullTracker):
     @property
     def location(self) -> dict[str, Any]:
         location = {"id": self._run.id, "project": self._run.project or None, "owned": self._owned}
+        if not self._owned and self._run.name:
+            location["run_name"] = redact(self._run.name)
         return location if self._prefix == PREFIX else {**location, "prefix": self._prefix}
 
     def open(self, run: RunInfo) -> None:

@@ -16,8 +16,7 @@ _in_trial: list[Launch] = []
 
 
 def _attach(launch: Launch, module: ModuleType) -> None:
-    log_dir = Path(launch.options.get("log_dir") or "rlprof_runs").expanduser().absolute()
-    options = {**launch.options, "log_dir": log_dir}
+    options = launch.options_for_elsewhere()
     requests: dict[str, Any] = {}
 
     def setup(original: Original, /, *args: Any, **kwargs: Any) -> Any:

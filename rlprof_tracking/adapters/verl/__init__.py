@@ -20,8 +20,7 @@ _IMPORTS_VERL = re.compile(rb"^\s*(import|from) verl\b", re.MULTILINE)
 
 
 def _attach(launch: Launch, module: ModuleType) -> None:
-    log_dir = Path(launch.options.get("log_dir") or "rlprof_runs").expanduser().absolute()
-    options = {**launch.options, "log_dir": log_dir}
+    options = launch.options_for_elsewhere()
     if module.__name__ == TRACKING:
         follow_tracking(module, options, launch)
         return

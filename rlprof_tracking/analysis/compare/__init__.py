@@ -20,17 +20,20 @@ from rlprof_tracking.analysis.compare.runs import ComparedRun
 from rlprof_tracking.analysis.noise import ROUNDING, margin
 
 
-def compare_runs(runs: Sequence[ComparedRun], by: Sequence[str] = (), target: float | None = None) -> dict[str, Any]:
+def compare_runs(
+    runs: Sequence[ComparedRun], by: Sequence[str] = (), target: float | None = None, basis: str = "wall"
+) -> dict[str, Any]:
     """The figures of `rlprof compare --json`. The first run is the baseline, and what cannot be known is `None`.
 
     Args:
         by: The tags or settings that make a group. By default, runs that differ only in their seed do.
         target: The return whose cost is compared.
+        basis: With "cpu", speeds and phases go by CPU time.
     """
     if not runs:
         raise ValueError("there is no run to compare")
     unit = common_unit(runs)
-    paces = [Pace(run, unit) for run in runs]
+    paces = [Pace(run, unit, basis) for run in runs]
     settings = [run.settings for run in runs]
     grouping = group_by(settings, by) if by else group_seeds([run.name for run in runs], settings)
     grouping = _numbered(grouping)
@@ -45,7 +48,16 @@ def compare_runs(runs: Sequence[ComparedRun], by: Sequence[str] = (), target: fl
         speed = yardstick.entry(single, singles[0])
         entries.append({**speed, "group": group_of[index], **_run_facts(paces[index], target)})
     all_notes = [*notes.about_runs(paces, unit), *notes.about_grouping(grouping, groups, settings), *result["notes"]]
-    return {**result, "runs": entries, "settings": differing(settings), "notes": all_notes}
+    starved = notes.about_starving(paces) if basis == "wall" else None
+    all_notes = [starved, *all_notes] if starved else [*notes.about_basis(paces, basis), *all_notes]
+    return {
+        **result,
+        "basis": basis,
+        "starved_unequally": bool(starved),
+        "runs": entries,
+        "settings": differing(settings),
+        "notes": all_notes,
+    }
 
 
 def compare_groups(groups: Sequence[RunGroup], unit: str, target: float | None) -> dict[str, Any]:
@@ -140,6 +152,7 @@ def _run_facts(pace: Pace, target: float | None) -> dict[str, Any]:
         "windows": pace.part.window_count,
         "basis": "steady" if pace.is_steady else "whole_run",
         "status": pace.run.meta.status,
+        "cpu_contention_pct": pace.part.figures["cpu_contention_pct"],
         "device": pace.run.meta.device,
         "episode_return": pace.run.episode_return,
         "to_target": None if target is None else pace.run.to_target,

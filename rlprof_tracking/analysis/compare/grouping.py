@@ -4,10 +4,12 @@ from __future__ import annotations
 
 import json
 import re
+from collections import Counter
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from os.path import commonprefix
 from typing import Any
 
+from rlprof_tracking.analysis.compare.names import is_hash, stems_of
 from rlprof_tracking.analysis.compute import compute_report
 from rlprof_tracking.analysis.metrics import run_params
 from rlprof_tracking.records.keys import PREFIX
@@ -20,9 +22,19 @@ Grouping = list[tuple[str, list[int]]]
 
 _TAG = "tag/"
 _SEED_KEY = re.compile(r"(^|[/_. -])seed$", re.IGNORECASE)
-_DEFAULT_NAME = r"\d{8}-\d{6}-[0-9a-f]{6}$"
-_REPEAT_MARK = r"(?<![a-z])(seed|s|run|repeat|rep|r|trial)[-_= ]?\d+(?![a-z])"
+#: What a study says of its trials, apart from their parameters.
+_TRIAL_KEYS = (f"{_TAG}trial", f"{_TAG}trial_state", f"{_TAG}hydra_job")
+#: These tell versions of the code apart where nothing else does, and otherwise differ for all kinds of reasons.
+_CODE_KEYS = ("git_commit", "script")
+#: Keys that say where or when a run was, if their value differs in every run.
+_LABEL_KEY = re.compile(
+    r"(^|[/_.-])(dir|directory|folder|logdir|outdir|host|hostname|pid|port|date|timestamp|uuid|trial"
+    r"|(start|started|created)_?(at|time)|(run|exp|experiment|job|wandb)_?(id|name)"
+    r"|(out|output|save|log|results?|checkpoint|ckpt)_?(path|file)?)$",
+    re.IGNORECASE,
+)
 _MAX_NAMING_KEYS = 3
+_SHORT_HASH = 8
 
 
 def settings_of(meta: RunMeta, ranks: Sequence[Window]) -> dict[str, Any]:
@@ -52,7 +64,40 @@ def seed_of(meta: RunMeta) -> tuple[str, ...]:
 
 
 def differing_but_for_seeds(settings: Sequence[Settings]) -> list[str]:
-    return [key for key in differing(settings) if not is_seed(key)]
+    """Nor those that only say which run it is, or which commit."""
+    keys = [key for key in differing(settings) if not is_seed(key) and key not in (*_TRIAL_KEYS, *_CODE_KEYS)]
+    return [key for key in keys if not _only_labels(key, settings)]
+
+
+def _differs_in_all(key: str, settings: Sequence[Settings]) -> bool:
+    return len({str(run.get(key)) for run in settings}) == len(settings)
+
+
+def _only_labels(key: str, settings: Sequence[Settings]) -> bool:
+    """As `output_dir` does. A study's learning rate also differs in every run, and is what it compares."""
+    if not _differs_in_all(key, settings):
+        return False
+    texts = [run[key] for run in settings if isinstance(run.get(key), str)]
+    has_dates_or_seeds = len(texts) == len(settings) and not all(map(_is_number_or_hash, texts))
+    return bool(_LABEL_KEY.search(key)) or (has_dates_or_seeds and _has_repeats(stems_of(texts, _seeds(settings))))
+
+
+def _is_number_or_hash(text: str) -> bool:
+    return is_hash(text) or bool(re.fullmatch(r"[-+\d._e]+", text))
+
+
+def _has_repeats(values: Sequence[Hashable]) -> bool:
+    return len(set(values)) < len(values)
+
+
+def _seeds(settings: Sequence[Settings]) -> list[tuple[str, ...]]:
+    return [tuple(str(run[key]) for key in sorted(run) if is_seed(key)) for run in settings]
+
+
+def _name_repeats(stems: Sequence[str]) -> bool:
+    """Whether the names make two or more groups, each of several runs."""
+    counts = Counter(stems)
+    return len(counts) > 1 and "" not in counts and min(counts.values()) > 1
 
 
 def group_by(settings: Sequence[Settings], keys: Sequence[str]) -> Grouping:
@@ -75,9 +120,13 @@ def group_seeds(names: Sequence[str], settings: Sequence[Settings]) -> Grouping:
 
     Runs that are alike even in that, or record none, may differ in their code. Their names then decide.
     """
+    seeds = _seeds(settings)
+    stems = stems_of(names, seeds)
     keys = differing_but_for_seeds(settings)
-    seeds = [tuple(str(run[key]) for key in sorted(run) if is_seed(key)) for run in settings]
-    stems = [_stem(name, own_seeds) for name, own_seeds in zip(names, seeds, strict=True)]
+    if _name_repeats(stems):
+        keys = [key for key in keys if not _differs_in_all(key, settings)]
+    elif not keys:
+        keys = [key for key in _CODE_KEYS if key in differing(settings)]
 
     def settings_text(index: int) -> str:
         return json.dumps([settings[index].get(key) for key in keys])
@@ -86,7 +135,7 @@ def group_seeds(names: Sequence[str], settings: Sequence[Settings]) -> Grouping:
     for alike in _split(range(len(names)), settings_text):
         distinct_seeds = {seeds[index] for index in alike if seeds[index]}
         by_name = _split(alike, stems.__getitem__)
-        if len(distinct_seeds) == len(alike):
+        if len(distinct_seeds) == len(alike) and not _name_repeats([stems[index] for index in alike]):
             groups.append(alike)
         elif len(by_name) > 1 or keys:
             groups += by_name
@@ -94,8 +143,13 @@ def group_seeds(names: Sequence[str], settings: Sequence[Settings]) -> Grouping:
             groups += [[index] for index in alike]
     groups.sort()
     labels = _labels([settings[members[0]] for members in groups], keys)
-    if not labels or len(groups) == len(names):
-        labels = [_common_name([names[i] for i in members], {stems[i] for i in members}) for members in groups]
+    own_stems = [{stems[index] for index in members} for members in groups]
+    have_own_names = all(len(own) == 1 and "" not in own for own in own_stems) and len(set(stems)) == len(groups)
+    are_codes = any(key in _CODE_KEYS or is_hash(settings[0].get(key)) for key in keys)
+    if not labels or len(groups) == len(names) or (have_own_names and are_codes):
+        labels = [
+            _common_name([names[i] for i in members], own) for members, own in zip(groups, own_stems, strict=True)
+        ]
     return list(zip(labels, groups, strict=True))
 
 
@@ -104,14 +158,6 @@ def _split(indices: Iterable[int], key: Callable[[int], Hashable]) -> list[list[
     for index in indices:
         groups.setdefault(key(index), []).append(index)
     return list(groups.values())
-
-
-def _stem(name: str, seeds: Sequence[str]) -> str:
-    """The name without what numbers a repeat."""
-    stem, found = re.subn(f"{_DEFAULT_NAME}|{_REPEAT_MARK}", "", name, flags=re.IGNORECASE)
-    if seeds and not found:
-        stem = re.sub(rf"(?<![^\W_]){re.escape(seeds[0])}$", "", name)
-    return stem.strip("-_/. ")
 
 
 def _common_name(names: Sequence[str], stems: set[str]) -> str:
@@ -126,7 +172,7 @@ def _common_name(names: Sequence[str], stems: set[str]) -> str:
 def _labels(groups: Sequence[Settings], keys: Sequence[str]) -> list[str] | None:
     """By one setting that tells the groups apart, a tag if possible, or else by all, if they are few."""
     usable = [key for key in keys if key != "env_layers"]
-    usable.sort(key=lambda key: not key.startswith(_TAG))
+    usable.sort(key=lambda key: (is_hash(groups[0].get(key)), not key.startswith(_TAG)))
     one_by_one = [[key] for key in usable]
     for chosen in (*one_by_one, usable):
         labels = [_label(group, chosen) for group in groups]
@@ -140,5 +186,7 @@ def _label(settings: Settings, keys: Sequence[str]) -> str:
     for key in keys:
         name = key.removeprefix(_TAG)
         value = value_of(settings, key)
+        if key == "git_commit" and value:
+            value = value[:_SHORT_HASH]
         words.append(f"(no {name})" if value is None else f"{name}={value}")
     return " ".join(words)

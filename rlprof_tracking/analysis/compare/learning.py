@@ -148,9 +148,11 @@ def cheapest(groups: Mapping[str, Attempts], fastest: str | None) -> dict[str, A
     others = [name for name in dict.fromkeys([*ranked, *groups]) if name != best and groups[name].known]
     rival = fastest if fastest in others else next(iter(others), None)
     known_leads = {differ(best, other) for other in others} - {None}
+    currencies = {attempt.currency for group in groups.values() for attempt in group.known} - {None}
     return {
         "name": best,
         "measure": measure,
+        "currencies": sorted(each or "no currency" for each in currencies) if len(currencies) > 1 else None,
         "rival": rival,
         "beyond_noise": differ(best, rival),
         "ahead_of_all": all(known_leads) if known_leads else None,

@@ -13,6 +13,8 @@ from rlprof_tracking.analysis.compare.pace import Pace
 from rlprof_tracking.analysis.noise import MIN_WINDOWS
 
 _MAX_LISTED = 4
+#: Runs whose waits for a core differ by so many points of their time cannot be compared by wall time.
+_UNEQUAL_PCT = 5.0
 
 
 def _some(names: Sequence[str]) -> str:
@@ -36,6 +38,23 @@ def about_runs(paces: Sequence[Pace], unit: str) -> Iterator[str]:
             yield f"{names[0]} has {doubt.replace('{its}', 'its')}"
         else:
             yield f"{_some(names)} have {doubt.replace('{its}', 'their')}"
+
+
+def about_starving(paces: Sequence[Pace]) -> str | None:
+    waits = {pace.name: pct for pace in paces if (pct := pace.part.figures["cpu_contention_pct"]) is not None}
+    if not waits or max(waits.values()) - min(waits.values()) < _UNEQUAL_PCT:
+        return None
+    most = max(waits, key=waits.__getitem__)
+    least = min(waits, key=waits.__getitem__)
+    return (
+        f"the runs were starved unequally: {most} waited for a core {waits[most]:.0f} % of the time and {least} "
+        f"{waits[least]:.0f} %; if other jobs caused that, --basis cpu compares CPU time instead"
+    )
+
+
+def about_basis(paces: Sequence[Pace], basis: str) -> Iterator[str]:
+    if basis == "cpu" and any(pace.run.meta.on_gpu for pace in paces):
+        yield "CPU time leaves out the GPU's work, and any sleep or wait"
 
 
 def about_grouping(grouping: Grouping, groups: Sequence[RunGroup], settings: Sequence[Settings]) -> Iterator[str]:
@@ -88,6 +107,9 @@ def about_returns(groups: Sequence[RunGroup], target: float | None) -> Iterator[
 def about_attempts(groups: Mapping[str, Attempts], cheapest: Mapping[str, Any] | None) -> Iterator[str]:
     if cheapest is not None:
         yield from _cut_short(groups, cheapest["name"], cheapest["measure"])
+        if cheapest["currencies"]:
+            compared = "GPU hours are" if cheapest["measure"] == "gpu_hours" else "time is"
+            yield f"the prices are in {_some(cheapest['currencies'])}, which are not converted, so {compared} compared"
     alike = [name for name, attempts in groups.items() if attempts.repeats_a_seed]
     if alike:
         yield f"runs of {_some(alike)} share a seed, so they do not show how learning varies between seeds"

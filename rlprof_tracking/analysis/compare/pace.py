@@ -10,10 +10,12 @@ from rlprof_tracking.analysis.noise import Noise, ratio_noise
 
 #: What a step can be, and the amount that counts it. With the unit "run", a whole run is one step.
 _COUNTERS = {"env_step": "env_steps", "update": "updates"}
+#: Which time a step is taken to cost.
+BASES = ("wall", "cpu")
 
 
 class StepCost(NamedTuple):
-    ms: float  #: of wall time, per step of the job
+    ms: float  #: of the time that is compared, per step of the job
     noise: Noise | None
 
 
@@ -28,7 +30,7 @@ def common_unit(runs: Iterable[ComparedRun]) -> str:
 class Pace:
     """The speed of a run's steady state, or of all of the run if that has no steps."""
 
-    def __init__(self, run: ComparedRun, unit: str) -> None:
+    def __init__(self, run: ComparedRun, unit: str, basis: str = "wall") -> None:
         self.run = run
         self.name = run.name
         counter = _COUNTERS.get(unit)
@@ -37,6 +39,8 @@ class Pace:
             self.part = run.steady
         self.is_steady = self.part is run.steady
         self.rate = self._rate(unit)
+        if basis == "cpu":
+            self._go_by_cpu_time()
         self._batches = self.part.batches if counter else []
         self._steps = [getattr(batch, counter) for batch in self._batches] if counter else []
         self.total = self._cost(lambda amounts: amounts.wall_ns)
@@ -44,6 +48,14 @@ class Pace:
             "phases": self._costs("phase_ns", sorted(self.part.job.phase_ns)),
             "layers": self._costs("layer_ns", self.part.layers),
         }
+
+    def _go_by_cpu_time(self) -> None:
+        wall_ns = self.part.wall_ns
+        self.part = self.part.by_cpu()
+        if self.rate and not self.part.wall_ns:
+            raise ValueError(f"--basis cpu needs CPU time, and none was measured in {self.name}")
+        if self.rate:
+            self.rate *= wall_ns / self.part.wall_ns
 
     @property
     def relative_noise(self) -> Noise | None:

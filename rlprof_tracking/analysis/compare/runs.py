@@ -5,8 +5,9 @@ A run's history takes megabytes, and hundreds of runs may be compared. So each i
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 from rlprof_tracking.analysis.compare.grouping import seed_of, settings_of
@@ -20,7 +21,7 @@ from rlprof_tracking.records.meta import RunMeta
 from rlprof_tracking.records.returns import LEAST_EPISODES
 from rlprof_tracking.records.window import Window, add_windows
 
-_FIGURES = ("steps_per_s", "updates_per_s", "idle_fraction_pct", "bottleneck_phase")
+_FIGURES = ("steps_per_s", "updates_per_s", "idle_fraction_pct", "bottleneck_phase", "cpu_contention_pct")
 _CURVE_POINTS = 120
 
 
@@ -32,10 +33,17 @@ class Amounts(NamedTuple):
     updates: int
     phase_ns: Mapping[str, int]
     layer_ns: Mapping[str, int]
+    phase_cpu_ns: Mapping[str, int]
 
     @classmethod
     def of(cls, window: Window) -> Amounts:
-        return cls(window.wall_ns, window.env_steps, window.updates, window.phase_ns, window.layer_ns)
+        return cls(
+            window.wall_ns, window.env_steps, window.updates, window.phase_ns, window.layer_ns, window.phase_cpu_ns
+        )
+
+    def by_cpu(self) -> Amounts:
+        """With CPU time in place of wall time. That of a layer is not measured."""
+        return self._replace(wall_ns=sum(self.phase_cpu_ns.values()), phase_ns=self.phase_cpu_ns, layer_ns={})
 
 
 @dataclass(frozen=True)
@@ -66,6 +74,12 @@ class RunPart:
             window_count=len(windows),
             batches=[Amounts.of(batch) for batch in batches(windows)],
         )
+
+    def by_cpu(self) -> RunPart:
+        """With the CPU time of all the job's processes in place of wall time. Hot lines are shares of the latter."""
+        job = self.job.by_cpu()
+        cpu_batches = [batch.by_cpu() for batch in self.batches]
+        return replace(self, wall_ns=job.wall_ns, job=job, layers=[], hotspots=[], batches=cpu_batches)
 
 
 class ReturnCurve(NamedTuple):
@@ -117,3 +131,16 @@ class ComparedRun:
         if target is not None:
             self.to_target = to_target(history.curve, ranks, target)
             self.attempt = Attempt.of(history.curve, ranks, target, seed_of(meta))
+
+
+def under_own_names(runs: Sequence[ComparedRun]) -> list[ComparedRun]:
+    """Each run once, as when the baseline is named and then its folder. One whose name is not unique keeps `name`."""
+    distinct: dict[int, ComparedRun] = {}
+    for run in runs:
+        distinct.setdefault(run.identity, run)
+    kept = list(distinct.values()) if len(distinct) > 1 else list(runs)  # a run may be held against its copy
+    counts = Counter(run.meta.name for run in kept)
+    for run in kept:
+        if run.meta.name and counts[run.meta.name] == 1:
+            run.name = run.meta.name
+    return kept
