@@ -62,13 +62,13 @@ def _attach(launch: Launch, module: ModuleType) -> None:
             launch.begin_trial()
         return original(*args, **kwargs)
 
-    def on_job_end(original: Original, /, *args: Any, **kwargs: Any) -> Any:
+    def on_job_end(original: Original, /, callbacks: Any, config: Any, job_return: Any, **kwargs: Any) -> Any:
         with launch.guard("end the job's run"):
-            status = "failed" if kwargs["job_return"].status.name == "FAILED" else "finished"
+            status = "failed" if job_return.status.name == "FAILED" else "finished"
             launch.end_trial(status, get_ident())
             while _latest:
                 _latest.pop().end(status)
-        return original(*args, **kwargs)
+        return original(callbacks, config, job_return, **kwargs)
 
     for around in (on_job_start, on_job_end):
         launch.patches.everywhere(getattr(module.Callbacks, around.__name__), around)

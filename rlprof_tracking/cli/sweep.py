@@ -18,7 +18,7 @@ from rlprof_tracking.sweep.trials import Sweep, locked, sweep_name
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.usage = "%(prog)s --set NAME=A,B [options] -- (SCRIPT | -m MODULE) [its arguments, with {NAME}]"
-    parser.epilog = "The profiler's options apply to each run, but --run-name names the sweep's folder. The same command resumes it."
+    parser.epilog = "Profiler options apply to each run, but --run-name names the sweep. The same command resumes it."
     add = parser.add_argument
     add(
         "--set",

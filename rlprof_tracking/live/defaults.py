@@ -1,6 +1,6 @@
 """Reads a lab's defaults for the options: from its own file, from `pyproject.toml`, and from variables.
 
-The values are plain data, as TOML has them. `options` checks them, and puts the script's arguments and the flags on top.
+The values are plain data, as TOML has them. `options` checks them, and puts the script's own and the flags on top.
 """
 
 from __future__ import annotations
@@ -62,7 +62,8 @@ def default_log_dir() -> Path:
 
 
 def nearest(name: str, names: Collection[str]) -> str:
-    return difflib.get_close_matches(name, names, 1, 0)[0]
+    longer = [other for other in names if other.startswith(name)]
+    return difflib.get_close_matches(name, longer or names, 1, 0)[0]
 
 
 def _files() -> Iterator[Path]:

@@ -96,7 +96,7 @@ class OptionArguments(TypedDict, total=False):
 
 #: Options given to `rlprof run`, which take precedence over those in the script.
 overrides: dict[str, Any] = {}
-#: Among the options that go to a process which starts elsewhere, this key has the lab's defaults as they were read here.
+#: Among the options that go to a process which starts elsewhere, this key has the defaults that were read here.
 CARRIED_DEFAULTS = "_defaults"
 #: From the adapters. Each is given a profiler's options, and returns them with a framework's own defaults.
 framework_defaults: list[Callable[[dict[str, Any]], dict[str, Any]]] = []

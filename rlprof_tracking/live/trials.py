@@ -85,10 +85,11 @@ class StudyTrial:
         return re.sub(r"[^A-Za-z0-9_.=+-]", "_", name).lstrip(".-") or "trial"
 
     def describe(self, meta: RunMeta, users_tags: Mapping[str, str]) -> None:
-        values = {**self.parameters(), **self.labels(), **({"trial_state": "pruned"} if self.is_pruned else {})}
+        values = {**self.parameters(), **self.labels()}
+        if self.is_pruned or "trial_state" in meta.tags:  # a tracker keeps a tag, so it is put right and not dropped
+            values["trial_state"] = "pruned" if self.is_pruned else "complete"
         tags = redact_tags({key: str(value) for key, value in values.items()})
-        earlier = {key: value for key, value in meta.tags.items() if key != "trial_state"}
-        meta.tags = {**earlier, **{key: value[:_MAX_TAG_LENGTH] for key, value in tags.items()}, **users_tags}
+        meta.tags = {**meta.tags, **{key: value[:_MAX_TAG_LENGTH] for key, value in tags.items()}, **users_tags}
         notes = [note for note in meta.notes if note != _PRUNED_NOTE]
         meta.notes = [_PRUNED_NOTE, *notes] if self.is_pruned else notes
 

@@ -17,7 +17,7 @@ from rlprof_tracking.records.timeline import MAX_STRETCH_INTERVALS, Interval, Ti
 from rlprof_tracking.records.window import Window
 from rlprof_tracking.report.labels import short_labels
 from rlprof_tracking.report.page import REST_COLOUR
-from rlprof_tracking.report.text import duration, number
+from rlprof_tracking.report.text import duration, exact, number
 
 _MAX_BANDS = 12
 _MAX_STRETCHES = 2
@@ -61,6 +61,7 @@ class Lane(NamedTuple):
     name: str
     colour: str
     marks: list[Mark]
+    words: str  #: its marks in short
 
 
 @dataclass(frozen=True)
@@ -181,7 +182,7 @@ def _round_up(value: float, digits: Sequence[float]) -> float:
 
 
 def _plain(value: float) -> str:
-    return f"{value:,.0f}" if value >= 100 else f"{value:g}"
+    return f"{value:,.0f}" if value >= 100 else exact(float(f"{value:g}"))
 
 
 def time_ticks(span_ms: float) -> list[Tick]:
@@ -253,7 +254,17 @@ def _stretch(intervals: Sequence[Interval], colours: Mapping[str, str], labels: 
         mark = Mark(percent(begin - start, span), percent(end - begin, span), title)
         lanes.setdefault(phase, []).append(mark)
     longest = sorted(lanes, key=lambda name: -sum(mark.width for mark in lanes[name]))
-    shown = [Lane(labels[name], colours.get(name, REST_COLOUR), lanes[name]) for name in longest[:_MAX_LANES]]
+    shown = [_lane(labels[name], colours.get(name, REST_COLOUR), lanes[name], span) for name in longest[:_MAX_LANES]]
     if rest := longest[_MAX_LANES:]:
-        shown.append(Lane(f"{len(rest)} more", REST_COLOUR, [mark for name in rest for mark in lanes[name]]))
+        shown.append(_lane(f"{len(rest)} more", REST_COLOUR, [mark for name in rest for mark in lanes[name]], span))
     return StretchChart(f"{duration(span)}, starting {duration(start)} into the run", shown, time_ticks(span))
+
+
+def _lane(name: str, colour: str, marks: list[Mark], span_ms: float) -> Lane:
+    by_length = sorted(marks, key=lambda mark: mark.width)
+    words = f"once, for {marks[0].title}"
+    if len(marks) > 1:
+        total = duration(sum(mark.width for mark in marks) / 100 * span_ms)
+        median = by_length[len(marks) // 2].title
+        words = f"{len(marks):,} times, {total} in all; the median {median}, the longest {by_length[-1].title}"
+    return Lane(name, colour, marks, words)

@@ -14,14 +14,16 @@ from rlprof_tracking.report.text import duration, pct
 
 _LEAST_HOTSPOT_PCT = 1.0
 _MAX_HOTSPOTS = 12
-_LEAST_BOX_PCT = 0.4
-_MAX_BOXES = 600
+_LEAST_BOX_PCT = 0.1
+_MAX_BOXES = 500
+_MAX_LISTED_BOXES = 60
 _MAX_CALLERS = 3
 
 
 class _Level(NamedTuple):
     label: str
     tip: str
+    ending: str = ""
 
 
 _Stack = tuple[_Level, ...]  #: outermost first, which is the phase
@@ -34,6 +36,7 @@ class Box(NamedTuple):
     x_pct: float
     width_pct: float
     label: str
+    ending: str  #: a line's number, which stays when the label is cut
     title: str
     colour: str
 
@@ -59,15 +62,25 @@ def flame_graph(window: Window, colours: Mapping[str, str]) -> list[Box]:
     stacks = [(_stack(trail), time) for trail, time in window.trails]
     total = max(window.wall_ns, sum(time for _, time in stacks))
     boxes = _boxes(stacks, 0, 0.0, total, colours)
-    widest = sorted(boxes, key=lambda box: -box.width_pct)[:_MAX_BOXES]
-    return sorted(widest)
+    return _widest(list(boxes), _MAX_BOXES)
+
+
+def flame_outline(boxes: Sequence[Box]) -> list[Box]:
+    """Those that are also listed in full words, for a reader who cannot zoom."""
+    return _widest(boxes, _MAX_LISTED_BOXES)
+
+
+def _widest(boxes: Sequence[Box], most: int) -> list[Box]:
+    """In their order, in which each follows the one that it hangs from."""
+    by_width = sorted(range(len(boxes)), key=lambda index: -boxes[index].width_pct)
+    return [boxes[index] for index in sorted(by_width[:most])]
 
 
 def _stack(trail: Trail) -> _Stack:
     part = [trail.part] if trail.part else []
     above = [trail.phase, *part, *trail.callers[-_MAX_CALLERS:], trail.function]
     file_name = trail.file.rpartition("/")[2]
-    line = _Level(f"{file_name}:{trail.line}", f"{trail.file}:{trail.line}: {trail.source}")
+    line = _Level(file_name, f"{trail.file}:{trail.line}: {trail.source}", f":{trail.line}")
     return *(_Level(name, name) for name in above), line, *(_Level(name, name) for name in trail.calls)
 
 
@@ -87,7 +100,7 @@ def _boxes(
         stack, _ = by_level[level][0]
         colour = colours.get(stack[0].label, REST_COLOUR)
         title = f"{clip(level.tip, 200)} ({pct(width)})"
-        yield Box(row, x_pct, width, clip(level.label, 60), title, colour)
+        yield Box(row, x_pct, width, clip(level.label, 60), level.ending, title, colour)
         yield from _boxes(by_level[level], row + 1, x_pct, total, colours)
         x_pct += width
 

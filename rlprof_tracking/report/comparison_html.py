@@ -9,7 +9,7 @@ from rlprof_tracking.analysis.compare.learning import Attempt, common_measure
 from rlprof_tracking.analysis.compare.runs import ComparedRun
 from rlprof_tracking.analysis.phases import percent
 from rlprof_tracking.report.comparison import ComparisonTables, TextTable
-from rlprof_tracking.report.comparison_verdict import step_name, verdict
+from rlprof_tracking.report.comparison_verdict import is_by_cpu, step_name, verdict
 from rlprof_tracking.report.curves import Curve, ReturnAxes, ReturnChart
 from rlprof_tracking.report.labels import short_labels
 from rlprof_tracking.report.page import (
@@ -26,6 +26,8 @@ from rlprof_tracking.report.text import number
 
 #: Okabe and Ito's, which colour-blind readers can tell apart. With more groups than these, each gets its own chart.
 _GROUP_COLOURS = ("#0072b2", "#e69f00", "#009e73", "#cc79a7", "#56b4e9", "#d55e00")
+#: Later groups are drawn on top. Their gaps differ, so that curves which coincide all show.
+_GROUP_DASHES = ("none", "9 9", "3 11", "14 17", "1 7", "5 20")
 #: So many columns of figures fit a phone.
 _COLUMNS = 3
 _MAX_ROW_LABEL = 60
@@ -49,6 +51,7 @@ def render_comparison(comparison: Mapping[str, Any], runs: Sequence[ComparedRun]
         verdict=verdict(comparison, labels),
         notes=[_relabelled(note, names) for note in comparison["notes"]],
         step=step_name(comparison),
+        clock="CPU time" if is_by_cpu(comparison) else "Time",
         colours=colours,
         learning=_capitalised(tables.learning()),
         charts=_charts(comparison, runs, labels, colours),
@@ -80,12 +83,13 @@ def _charts(
     whole_runs = [Attempt(False, run.spent, run.currency) for run, _ in drawn]
     cost = comparison["cheapest"]["measure"] if comparison["cheapest"] else common_measure(whole_runs)
     measures = [cost, "env_steps"] if colours else [cost]
+    dashes = dict(zip(colours, _GROUP_DASHES, strict=False))
     charts: list[ReturnChart] = []
     for measure in measures:
         groups: dict[str, list[Curve]] = {}
         for run, label in drawn:
             if points := run.curve.against(measure):
-                curve = Curve(run.name, colours.get(label, NEUTRAL_COLOUR), points)
+                curve = Curve(run.name, colours.get(label, NEUTRAL_COLOUR), points, dashes.get(label, "none"))
                 groups.setdefault(label, []).append(curve)
         curves = [curve for group in groups.values() for curve in group]
         if not curves:

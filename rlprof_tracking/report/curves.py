@@ -12,9 +12,10 @@ from rlprof_tracking.analysis.history import History
 from rlprof_tracking.analysis.returns import spent_in_all
 from rlprof_tracking.report.charts import Tick, even_ticks, time_ticks
 from rlprof_tracking.report.page import clip
-from rlprof_tracking.report.text import SPENDING_HEADINGS, number, spent_phrase
+from rlprof_tracking.report.text import SPENDING_HEADINGS, exact, number, spent_phrase
 
 _RUN_COLOUR = "#3b82e0"
+_LONGEST_PLAIN = 1e12
 
 
 class Curve(NamedTuple):
@@ -23,12 +24,14 @@ class Curve(NamedTuple):
     name: str
     colour: str
     points: Sequence[tuple[float, float]]  #: what was spent, and the return
+    dashes: str = "none"  #: as SVG gives them
 
 
 class Stroke(NamedTuple):
     name: str
     colour: str
     path: list[str]  #: SVG path commands
+    dashes: str
 
 
 @dataclass(frozen=True)
@@ -53,9 +56,14 @@ class ReturnAxes:
         self.heading = f"Return against {SPENDING_HEADINGS[measure]}{unit}"
 
     def chart(self, curves: Sequence[Curve], heading: str = "") -> ReturnChart:
-        strokes = [Stroke(curve.name, curve.colour, self._path(curve)) for curve in curves if curve.points]
+        strokes = [
+            Stroke(curve.name, curve.colour, self._path(curve), curve.dashes) for curve in curves if curve.points
+        ]
         middle = (self._low + self._high) / 2
-        scale = [f"{value:,.7g}" for value in (self._high, middle, self._low)]
+        scale = [
+            exact(float(f"{value:.7g}")) if abs(value) < _LONGEST_PLAIN else f"{value:.3g}"
+            for value in (self._high, middle, self._low)
+        ]
         target_y = None if self._target is None else self._y(self._target)
         return ReturnChart(heading or self.heading, strokes, scale, self._ticks, target_y)
 
@@ -113,7 +121,7 @@ def run_caption(summary: Mapping[str, Any]) -> str:
     result = summary.get("to_target")
     if result is None:
         return caption
-    goal = f"the target of {result['target_return']:g} (dashed)"
+    goal = f"the target of {exact(result['target_return'])} (dashed)"
     if not result["reached"]:
         return f"{caption} It did not reach {goal}."
     spent = {**result, "currency": summary["compute"].get("currency")}

@@ -16,7 +16,8 @@ _FRAME_STYLE = "width:100%;height:720px;border:1px solid #8885;resize:vertical"
 
 def as_frame(page: str) -> str:
     """In a frame, so that neither page's styles or scripts reach the other."""
-    return f'<iframe title="rlprof report" sandbox="allow-scripts" style="{_FRAME_STYLE}" srcdoc="{html.escape(page)}"></iframe>'
+    attributes = f'title="rlprof report" sandbox="allow-scripts" style="{_FRAME_STYLE}"'
+    return f'<iframe {attributes} srcdoc="{html.escape(page)}"></iframe>'
 
 
 def findings_text(summary: Mapping[str, Any]) -> str:

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 from rlprof_tracking.analysis.verdict import device_kind
 from rlprof_tracking.records.meta import RunMeta
 from rlprof_tracking.report.page import clip
-from rlprof_tracking.report.text import duration, number, pct
+from rlprof_tracking.report.text import duration, exact, number, pct
 
 _MAX_FACTS = 60
 
@@ -72,13 +72,21 @@ def compute_facts(summary: Mapping[str, Any]) -> Iterator[Fact]:
             whole = not isinstance(value, str) and float(value).is_integer()
             text = clip(value) if isinstance(value, str) else f"{value:,.0f}" if whole else number(value)
             yield Fact(label, f"{text} {unit}".rstrip())
+    if summary.get("gpu_sm_active_pct") is not None:
+        yield Fact("GPU multiprocessors active", pct(summary["gpu_sm_active_pct"]))
+    if summary.get("suspended_ms"):
+        yield Fact("Suspended", duration(summary["suspended_ms"]), "in no phase")
     for key, label in (("cost", "Cost"), ("cost_per_million_steps", "Cost per million steps")):
         if key in compute:
             yield Fact(label, number(compute[key], clip(compute.get("currency", ""))))
     for currency, cost in list(compute.get("cost_by_currency", {}).items())[:_MAX_FACTS]:
         yield Fact("Cost", number(cost, clip(currency)))
+    if summary["recoverable_hours"]:
+        cost = summary["recoverable_cost"]
+        money = number(cost, clip(compute.get("currency", ""))) if cost else ""
+        yield Fact("Best finding saves", duration(summary["recoverable_hours"] * 3.6e6), money)
     if budget := summary.get("budget"):
-        limits = ", ".join(f"{name}={limit:g}" for name, limit in budget["limits"].items())
+        limits = ", ".join(f"{name}={exact(limit)}" for name, limit in budget["limits"].items())
         yield Fact("Budget spent", pct(budget["spent_pct"]), clip(f"of {limits}"))
         if "forecast_pct" in budget:
             yield Fact("Budget needed to finish", pct(budget["forecast_pct"]))

@@ -1,4 +1,4 @@
-"""A run's report as one HTML page, which needs neither a script nor the network."""
+"""A run's report as one HTML page, which needs no network, and reads without its script."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ from rlprof_tracking.analysis.verdict import gain, verdict
 from rlprof_tracking.records.meta import RunMeta
 from rlprof_tracking.records.timeline import Timeline
 from rlprof_tracking.records.window import add_windows
-from rlprof_tracking.report import charts, code, curves, facts, tables
+from rlprof_tracking.report import charts, code, curves, facts, roles, tables
 from rlprof_tracking.report.page import NEUTRAL_COLOUR, clip, left_out, phase_colours, render
 
 _MAX_FINDINGS = 12
@@ -29,12 +29,14 @@ _STATUS_NOTES = {
 
 def render_report(summary: Mapping[str, Any], meta: RunMeta, history: History, timeline: Timeline) -> str:
     """Every list and every text on the page is bounded, which keeps it under 1 MB."""
-    colours = phase_colours(tables.by_time(summary))
+    roles_phases = [name for role in summary.get("roles", {}).values() for name in role["phase_stats"]]
+    colours = phase_colours(dict.fromkeys([*tables.by_time(summary), *roles_phases]))
     shares = {name: stats["time_fraction_pct"] for name, stats in summary["phase_stats"].items()}
     env = summary.get("env")
     env_colour = colours.get("env_step", NEUTRAL_COLOUR)
     findings = summary["findings"]
     notes = summary["notes"]
+    flames = code.flame_graph(add_windows(history.totals()), colours)
     last_ms = history.totals()[0].unix_ms
     return render(
         "report.html",
@@ -51,13 +53,15 @@ def render_report(summary: Mapping[str, Any], meta: RunMeta, history: History, t
         over_time=charts.over_time(history.series(), colours, summary["alerts"]),
         phases=tables.phase_table(summary, colours) if shares else None,
         hotspots=code.hotspot_table(summary["hotspots"], colours),
-        flames=code.flame_graph(add_windows(history.totals()), colours),
+        flames=flames,
+        flame_outline=code.flame_outline(flames),
         stalls=code.stall_rows(summary["stalls"]),
         trace=tables.trace_table(summary["gpu_trace"]) if "gpu_trace" in summary else None,
         layers=tables.layer_table(env, env_colour) if env else None,
         workers=tables.worker_table(env["workers"], env_colour) if env and env.get("workers") else None,
         ranks=tables.rank_table(summary, colours) if "ranks" in summary else None,
         roles=tables.role_table(summary, colours) if "roles" in summary else None,
+        role_picture=roles.role_picture(summary),
         stretches=charts.stretches(timeline, shares, colours),
         alerts=tables.alert_table(summary["alerts"]) if summary["alerts"] else None,
         notes=[*notes[:_MAX_NOTES], *left_out(len(notes) - _MAX_NOTES, "more notes")],
@@ -76,7 +80,16 @@ def _about(meta: RunMeta) -> list[str]:
     ranks = f"{meta.world_size} ranks" if meta.world_size > 1 else None
     started = _utc(meta.started_unix_ms)
     trainer = meta.framework if meta.timed_by_trainer else None
-    items = (trainer, meta.settings.get("algorithm"), meta.env.get("id"), meta.device, ranks, started)
+    items = (
+        trainer,
+        meta.settings.get("algorithm"),
+        meta.env.get("id"),
+        meta.device,
+        ranks,
+        meta.script,
+        meta.git_commit[:8],
+        started,
+    )
     return [clip(item) for item in items if item]
 
 

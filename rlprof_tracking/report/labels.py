@@ -18,7 +18,7 @@ _FIRST_WORD = re.compile(r"[^\W_]*")
 
 
 def short_labels(names: Iterable[str], limit: int) -> dict[str, str]:
-    """For each name a label of its own, of about `limit` characters, and twice that at most. What names share is cut first."""
+    """For each name a label of its own, of `limit` characters or at worst twice that. What names share is cut first."""
     texts = {name: printable(name) for name in names}
     families = defaultdict(list)
     for text in dict.fromkeys(texts.values()):

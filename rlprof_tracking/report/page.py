@@ -2,14 +2,19 @@
 
 from __future__ import annotations
 
+import base64
+import colorsys
 import functools
+import hashlib
+import itertools
 import re
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
 
 from jinja2 import Environment, FileSystemLoader, StrictUndefined
+from markupsafe import Markup
 
 from rlprof_tracking.report.text import printable
 
@@ -20,11 +25,14 @@ _OUR_COLOURS = {
     "checkpoint": "#2fb7cf", "logging": "#d9bd2b", "callbacks": "#d9493f", "warmup": "#b8a68a", "other": "#8b95a3",
     "gpu_trace": "#6b8f8a", "connectors": "#5563c1", "weight_sync": "#a8367a", "wait": "#b9c0ca",
     "generation": "#13808f", "reward": "#8a9a1f", "collector": "#7fb4ee", "compiled": "#f08f86",
+    "rollout": "#2f7d3b",
 }  # fmt: skip
 _SPARE_COLOURS = ("#a8367a", "#8a9a1f", "#f08f86", "#13808f", "#7fb4ee", "#5563c1")
 REST_COLOUR = "#646e7c"
 NEUTRAL_COLOUR = "#6f8db3"
 
+_TEMPLATES = Path(__file__).with_name("templates")
+_GOLDEN_TURN = 0.381966  #: hues that are this far apart never repeat, and spread evenly
 _MAX_NAME = 128
 _MAX_TEXT = 800
 _BEFORE_UNIT = re.compile(r"(?<=\d) (?=%|ms\b)")
@@ -73,12 +81,27 @@ def left_out(count: int, things: str) -> list[str]:
 
 
 def phase_colours(names: Iterable[str]) -> Mapping[str, str]:
-    """The first of the user's own phases get the spare colours; the rest get none."""
+    """No two phases get the same."""
     names = list(names)
     ours = {name: _OUR_COLOURS[name] for name in names if name in _OUR_COLOURS}
     users = [name for name in names if name not in ours]
-    unused = [colour for name, colour in _OUR_COLOURS.items() if name not in ours and name != "other"]
-    return ours | dict(zip(users, [*_SPARE_COLOURS, *unused], strict=False))
+    taken = {*ours.values(), _OUR_COLOURS["other"]}
+    unused = [colour for colour in dict.fromkeys([*_SPARE_COLOURS, *_OUR_COLOURS.values()]) if colour not in taken]
+    return ours | dict(zip(users, itertools.chain(unused, _further_colours()), strict=False))
+
+
+def _further_colours() -> Iterator[str]:
+    for index, lightness in enumerate(itertools.cycle((0.36, 0.7))):
+        channels = colorsys.hls_to_rgb(index * _GOLDEN_TURN % 1, lightness, 0.6)
+        yield "#" + bytes(round(255 * channel) for channel in channels).hex()
+
+
+def _with_code(text: str) -> Markup:
+    """What stands between backticks is set as code. All of it stays text."""
+    pieces = re.split(r"`([^`]+)`", str(_finalize(text)))
+    return Markup().join(
+        Markup("<code>%s</code>") % piece if index % 2 else piece for index, piece in enumerate(pieces)
+    )
 
 
 def _finalize(value: object) -> object:
@@ -94,14 +117,20 @@ def _finalize(value: object) -> object:
 
 @functools.cache
 def _environment() -> Environment:
-    return Environment(
-        loader=FileSystemLoader(Path(__file__).with_name("templates")),
+    environment = Environment(
+        loader=FileSystemLoader(_TEMPLATES),
         autoescape=True,
         undefined=StrictUndefined,
         finalize=_finalize,
         trim_blocks=True,
         lstrip_blocks=True,
     )
+    # The page's policy lets this script run and no other.
+    source = (_TEMPLATES / "page.js").read_text("utf-8") + "enhance(document);"
+    digest = base64.b64encode(hashlib.sha256(source.encode()).digest()).decode()
+    environment.globals.update(script=Markup(source), script_hash=digest)
+    environment.filters["with_code"] = _with_code
+    return environment
 
 
 def render(template: str, **values: object) -> str:

@@ -34,7 +34,7 @@ def number(value: float | None, unit: str = "") -> str:
 
 def exact(value: float) -> str:
     """A number that the user has given, such as a target: all its digits, never in exponent form."""
-    return format(Decimal(f"{value:.12g}"), ",f")
+    return format(Decimal(f"{value:.12g}"), ",f" if abs(value) >= 10_000 else "f")
 
 
 def pct(value: float | None) -> str:

@@ -66,7 +66,7 @@ def fetch_metrics(
 def search_runs(
     experiments: Sequence[str], query: str, tracking_uri: str | None = None, most: int | None = None
 ) -> list[Any]:
-    """MLflow's runs that match a filter, oldest first; in all experiments if none is named. It is an error if none do."""
+    """MLflow's runs that match a filter, oldest first; in all experiments if none is named. There must be one."""
     with _client(tracking_uri, "search the MLflow runs of") as client:
         named = [_experiment_id(client, name) for name in dict.fromkeys(experiments)]
         scopes = [[each] for each in named] or [[each.experiment_id for each in _pages(client.search_experiments)]]

@@ -61,7 +61,8 @@ def run_tags(snapshot: Snapshot) -> dict[str, str]:
 def description(snapshot: Snapshot, command: str) -> str:
     """As Markdown."""
     verdict, findings, hotspot = (snapshot.texts.get(RUN_PREFIX + key) for key in ("verdict", "findings", "hotspot"))
-    lines = [verdict, findings, hotspot and f"Hotspot: {hotspot}", _figures(snapshot), _KEY_NOTE]
+    roles = [f"Role {line}" for line in snapshot.texts.get(f"{RUN_PREFIX}roles", "").splitlines()]
+    lines = [verdict, findings, hotspot and f"Hotspot: {hotspot}", *roles, _figures(snapshot), _KEY_NOTE]
     status = snapshot.status
     if status == "running":
         status = f"running as of {_utc(snapshot.unix_ms)}"

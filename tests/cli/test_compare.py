@@ -24,7 +24,7 @@ def test_the_terminal_shows_speed_costs_and_settings(rlprof):
     assert "slow 800 0.80x 0.80x to 0.80x beyond noise 50.0 % env_step" in lines
     assert {"env_step 0.600 * 0.850", "update 0.400 0.400", "n_steps 128 64"} <= set(lines)
     assert lines[lines.index("Vec 0.100 0.100") + 1] == "Stack - 0.250"
-    assert lines[-1].startswith("base is faster than slow (1.25x")
+    assert lines[-1].startswith("base is faster than slow (slow runs at 0.80x")
     assert lines[-1].endswith("because slow spends 0.250 ms more per env step in env_step (the layer Stack).")
 
 
@@ -34,7 +34,7 @@ def test_a_slower_run_fails_the_check_and_the_results_are_still_written(rlprof, 
     assert result[0] == status
     assert json.loads(result[1])["passed"] is not bool(status)
     assert ("slow is 20.0 % slower than base" in result[2]) is bool(status)
-    assert "base is faster than slow (1.25x" in Path("out/page.html").read_text("utf-8")
+    assert "base is faster than slow (slow runs at 0.80x" in Path("out/page.html").read_text("utf-8")
 
 
 def test_a_faster_run_passes(rlprof):
@@ -62,7 +62,7 @@ def test_names_stay_text(rlprof):
     assert shown in out
     assert shown in html.unescape(page)
     assert "\x1b" not in out + err + page
-    assert "<script" not in page
+    assert "<script>alert" not in page
     assert "<img" not in page
 
 
@@ -129,7 +129,8 @@ def test_the_faster_setting_is_not_the_one_that_learns_cheaper(rlprof, tmp_path)
     assert (ten["to_target"]["reached_runs"], ten["to_target"]["cost"]) == (3, pytest.approx(10))
     assert [run["to_target"]["reached"] for run in result["runs"]] == [True, True, False, True, True, True]
     assert result["verdict"] == (
-        "n_epochs=1 is faster than n_epochs=10 (4.00x, range 4.00x to 4.00x) because n_epochs=10 spends 1.50 ms more "
+        "n_epochs=1 is faster than n_epochs=10 (n_epochs=10 runs at 0.25x, range 0.25x to 0.25x) "
+        "because n_epochs=10 spends 1.50 ms more "
         "per env step in update, but n_epochs=10 reaches a return of 100 cheaper than n_epochs=1 because it "
         "needs 7.73x fewer env steps (10.0 USD against 29.0 USD; 3 of 3 runs got there, against 2 of 3)."
     )

@@ -109,7 +109,7 @@ def test_long_names_with_markup_stay_text_and_fit_a_narrow_frame(open_page):
     page = open_page(420)
     page.set_content(render_report(run.summary(), run.meta, run.history, run.timeline))
     expect(page.locator("h1")).to_contain_text("<img src=x>")
-    assert page.locator("img, script").count() == 0
+    assert (page.locator("img").count(), page.locator("script").count()) == (0, 1)
     assert page.evaluate("document.documentElement.scrollWidth") <= 420
 
 

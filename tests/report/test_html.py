@@ -187,5 +187,6 @@ def test_names_stay_text_and_nothing_is_loaded():
     assert tags_and_attributes(page) == tags_and_attributes(plain)
     for section in ("verdict", "over-time", "phases", "trace", "layers", "ranks", "timeline", "alerts", "compute"):
         assert "<img src=x>[bold]{{7*7}}\\x1b[2J\\udc80" in page.text[section]
-    assert not {name for pair in tags_and_attributes(page) for name in pair} & {"script", "src", "href"}
+    assert not {name for pair in tags_and_attributes(page) for name in pair} & {"src", "href"}
+    assert [tag for tag, _ in page.elements].count("script") == 1
     assert not re.search(r"url\(|@import|https?:|\x1b|\udc80", html)

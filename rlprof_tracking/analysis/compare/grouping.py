@@ -35,6 +35,7 @@ _LABEL_KEY = re.compile(
 )
 _MAX_NAMING_KEYS = 3
 _SHORT_HASH = 8
+_LEAST_NAME_LENGTH = 12
 
 
 def settings_of(meta: RunMeta, ranks: Sequence[Window]) -> dict[str, Any]:
@@ -77,13 +78,16 @@ def _only_labels(key: str, settings: Sequence[Settings]) -> bool:
     """As `output_dir` does. A study's learning rate also differs in every run, and is what it compares."""
     if not _differs_in_all(key, settings):
         return False
-    texts = [run[key] for run in settings if isinstance(run.get(key), str)]
-    has_dates_or_seeds = len(texts) == len(settings) and not all(map(_is_number_or_hash, texts))
-    return bool(_LABEL_KEY.search(key)) or (has_dates_or_seeds and _has_repeats(stems_of(texts, _seeds(settings))))
+    if _LABEL_KEY.search(key):
+        return True
+    texts = [text for run in settings if isinstance(text := run.get(key), str) and _may_name_a_run(text)]
+    return len(texts) == len(settings) and _has_repeats(stems_of(texts, _seeds(settings)))
 
 
-def _is_number_or_hash(text: str) -> bool:
-    return is_hash(text) or bool(re.fullmatch(r"[-+\d._e]+", text))
+def _may_name_a_run(text: str) -> bool:
+    """A short text such as "r18" is a choice, however much it looks like the number of a repeat."""
+    is_number = re.fullmatch(r"[-+\d._e]+", text)
+    return ("/" in text or len(text) >= _LEAST_NAME_LENGTH) and not is_number and not is_hash(text)
 
 
 def _has_repeats(values: Sequence[Hashable]) -> bool:
