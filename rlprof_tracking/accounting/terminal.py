@@ -13,7 +13,7 @@ from rlprof_tracking.accounting.usage import group_name
 from rlprof_tracking.live.sources import MLFLOW
 from rlprof_tracking.report.comparison import learning_table, print_tables
 from rlprof_tracking.report.comparison_verdict import target_clause
-from rlprof_tracking.report.text import ABSENT, console, duration, exact, number, printable, table
+from rlprof_tracking.report.text import ABSENT, console, duration, encodable, exact, number, printable, table
 
 _HOURS = {
     "wall_hours": "wall hours",
@@ -22,7 +22,6 @@ _HOURS = {
     "cpu_core_hours": "core hours",
     "idle_cpu_core_hours": "idle core hours",
 }
-_TOP_NOTE = "Ranked by the {} that each run's best finding would have saved, which is an estimate."
 
 
 def print_plan(plan: Mapping[str, Any]) -> None:
@@ -73,21 +72,20 @@ def print_usage(usage: Mapping[str, Any]) -> None:
     if advice := _learning_line(usage, named):
         out.print(printable(advice), style="bold", soft_wrap=True)
     if "top" in usage:
-        out.print()
-        out.print(table(*_top_cells(usage["top"]), text_columns=2))
-        out.print(_TOP_NOTE.format("money" if usage["top_by"] == "recoverable_cost" else "time"), soft_wrap=True)
+        _print_top(usage["top"], "money" if usage["top_by"] == "recoverable_cost" else "time")
 
 
-def _top_cells(runs: Sequence[Mapping[str, Any]]) -> tuple[list[str], list[list[str]]]:
-    has_costs = any(run["recoverable_cost"] is not None for run in runs)
-    rows = []
-    for run in runs:
-        row = [run["name"], run["verdict"] or "Nothing was measured.", _hours(run["wall_hours"])]
-        row.append(_hours(run["recoverable_hours"]))
-        if has_costs:
-            row.append(f"{_money(run['recoverable_cost'])} {run['currency'] or ''}".rstrip())
-        rows.append(row)
-    return ["run", "verdict", "took", "recoverable", *["in money"] * has_costs], rows
+def _print_top(runs: Sequence[Mapping[str, Any]], measure: str) -> None:
+    """A verdict is too long for a table's cell, so it stands under its run."""
+    out = console()
+    out.print(f"\nBy the {measure} that each run's best finding would have saved, as estimated:", soft_wrap=True)
+    for place, run in enumerate(runs, 1):
+        saving = "an unknown part" if run["recoverable_hours"] is None else _hours(run["recoverable_hours"])
+        line = f"{place:2}. {run['name']}: {saving} of {_hours(run['wall_hours'])}"
+        if run["recoverable_cost"] is not None:
+            line += f", {_money(run['recoverable_cost'])} {run['currency'] or ''}".rstrip()
+        out.print(encodable(line), style="bold", soft_wrap=True)
+        out.print(encodable(f"    {run['verdict'] or 'Nothing was measured.'}"), soft_wrap=True)
 
 
 def print_listing(runs: Sequence[Mapping[str, Any]], earlier: int, log_dir: Path) -> None:
@@ -101,7 +99,7 @@ def print_listing(runs: Sequence[Mapping[str, Any]], earlier: int, log_dir: Path
         started_ms = run["started_unix_ms"]
         started = time.strftime("%b %d %H:%M", time.localtime(started_ms / 1000)) if started_ms else ABSENT
         words = [os.path.relpath(run["run"], log_dir), run["status"], started, run["bottleneck_phase"] or ABSENT]
-        rows.append([*words, _hours(run["wall_hours"]), number(run["steps_per_s"])])
+        rows.append([*map(encodable, words), _hours(run["wall_hours"]), number(run["steps_per_s"])])
     out.print(table(["run", "status", "started", "bottleneck", "took", "steps/s"], rows, text_columns=4))
     more = f" --limit shows more than these; there are {earlier:,} earlier runs." if earlier else ""
     out.print(printable(f"In {log_dir}, the latest last.{more}"), soft_wrap=True)

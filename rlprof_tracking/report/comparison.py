@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import sys
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -12,10 +11,10 @@ from rlprof_tracking.report.text import (
     ABSENT,
     SPENDING_HEADINGS,
     console,
+    encodable,
     exact,
     number,
     pct,
-    printable,
     reached_runs,
     spent_figure,
     table,
@@ -207,15 +206,10 @@ def print_tables(*tables: TextTable) -> None:
     out = console()
     for headings, rows, notes in tables:
         if rows:
-            cells = [list(map(_encodable, row)) for row in rows]
-            out.print(table(list(map(_encodable, headings)), cells))
+            cells = [list(map(encodable, row)) for row in rows]
+            out.print(table(list(map(encodable, headings)), cells))
         if rows or notes:
-            out.print("".join(f"{_encodable(note)}\n" for note in notes), soft_wrap=True)
-
-
-def _encodable(text: str) -> str:
-    encoding = getattr(sys.stdout, "encoding", None) or "utf-8"
-    return printable(text).encode(encoding, "replace").decode(encoding)
+            out.print("".join(f"{encodable(note)}\n" for note in notes), soft_wrap=True)
 
 
 def print_comparison(comparison: Mapping[str, Any]) -> None:
@@ -226,5 +220,5 @@ def print_comparison(comparison: Mapping[str, Any]) -> None:
     speed = tables.speed()._replace(notes=tables.causes())
     print_tables(tables.runs(), *pieces, speed, tables.learning())
     for note in comparison["notes"]:
-        out.print(_encodable(f"Note: {note}."), soft_wrap=True)
-    out.print(_encodable(verdict(comparison)), style="bold", soft_wrap=True)
+        out.print(encodable(f"Note: {note}."), soft_wrap=True)
+    out.print(encodable(verdict(comparison)), style="bold", soft_wrap=True)

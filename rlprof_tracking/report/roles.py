@@ -11,7 +11,7 @@ _MAX_ROLES = 8
 _LEAST_WAIT_PCT = 5.0
 # In the picture's own units.
 _ROW_HEIGHT = 58
-_BOX_WIDTH = 190
+_BOX_WIDTH = 220
 _BEND = 26  #: of an arrow between neighbours
 _BEND_PER_ROW = 9
 
@@ -28,8 +28,6 @@ class Wait(NamedTuple):
     path: str
     head: str
     width: float
-    label_y: int
-    label: str
     title: str
 
 
@@ -50,12 +48,16 @@ def role_picture(summary: Mapping[str, Any]) -> RolePicture | None:
     waits = []
     for row, name in enumerate(names):
         role = roles[name]
-        is_bottleneck = name == summary["bottleneck_role"]
-        label = clip(name, 18) + (f" × {role['threads'] or role['processes']}" if (role["processes"] or 0) else "")
-        boxes.append(RoleBox(row * _ROW_HEIGHT, label, _caption(role), is_bottleneck, role["held_pct"] is None))
-        if (share_pct := _waits_pct(role)) >= _LEAST_WAIT_PCT and (other := _waited_for(name, names, roles)):
+        caption = _caption(role)
+        other = _waited_for(name, names, roles)
+        if other is not None and (share_pct := _waits_pct(role, roles[other])) >= _LEAST_WAIT_PCT:
+            caption += f", waits {share_pct:.0f} %"
             title = f"{clip(name)} waits {share_pct:.0f} % of its time, most likely for {clip(other)}"
             waits.append(_wait(row, names.index(other), share_pct, title))
+        count = role["threads"] or role["processes"] or 1
+        label = clip(name, 20) + (f" × {count}" if count > 1 else "")
+        is_bottleneck = name == summary["bottleneck_role"]
+        boxes.append(RoleBox(row * _ROW_HEIGHT, label, caption, is_bottleneck, role["held_pct"] is None))
     return RolePicture(boxes, waits, len(names) * _ROW_HEIGHT)
 
 
@@ -65,8 +67,9 @@ def _caption(role: Mapping[str, Any]) -> str:
     return f"holds the job {role['held_pct']:.0f} %"
 
 
-def _waits_pct(role: Mapping[str, Any]) -> float:
-    return float(role["waits_for_others_pct"] or 0)
+def _waits_pct(role: Mapping[str, Any], other: Mapping[str, Any]) -> float:
+    """Waiting for a program is part of a role's own work, such as an env's step, and shows only as blocked time."""
+    return float(role["waiting_pct" if other["held_pct"] is None else "waits_for_others_pct"] or 0)
 
 
 def _waited_for(name: str, names: list[str], roles: Mapping[str, Any]) -> str | None:
@@ -85,4 +88,4 @@ def _wait(row: int, other_row: int, share_pct: float, title: str) -> Wait:
     bend_x = _BOX_WIDTH + (2 * _BEND + _BEND_PER_ROW * (row - other_row) if leads_up else _BEND + 8)
     path = f"M{_BOX_WIDTH} {start_y}C{bend_x} {start_y} {bend_x} {end_y} {_BOX_WIDTH + 10} {end_y}"
     head = f"M{_BOX_WIDTH + 1} {end_y}l10 -5v10z"
-    return Wait(path, head, 1 + share_pct / 30, row * _ROW_HEIGHT + 30, f"waits {share_pct:.0f} %", title)
+    return Wait(path, head, 1 + share_pct / 30, title)

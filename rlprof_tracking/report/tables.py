@@ -230,10 +230,17 @@ def role_table(summary: Mapping[str, Any], colours: Mapping[str, str]) -> PageTa
         label = _name_cell(name, "bottleneck", name == summary["bottleneck_role"])
         bar = _shares_bar(role, by_time(role)[:_MAX_SEGMENTS], colours)
         rows.append([label, bar, *map(clip, role_cells(role))])
-    longest, *others = map(str.capitalize, ROLE_HEADINGS)
+    longest, processes, held, waits, idle, cores = map(str.capitalize, ROLE_HEADINGS)
     columns = [Column("Role", "name"), Column("Phase shares", "bar"), Column(longest, "words wide")]
+    columns += [
+        Column(processes, "figure wide"),
+        Column(held),
+        Column(waits),
+        Column(idle, "figure wide"),
+        Column(cores),
+    ]
     note = "The job's own phases are those of the driver, or of the role that it waited for."
-    return PageTable([*columns, *map(Column, others)], rows, [note])
+    return PageTable(columns, rows, [note])
 
 
 def _shares_bar(figures: Mapping[str, Any], names: Sequence[str], colours: Mapping[str, str]) -> Cell:

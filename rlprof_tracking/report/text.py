@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import sys
 from collections.abc import Iterable, Mapping, Sequence
 from decimal import Decimal
 from typing import TYPE_CHECKING, Any
@@ -21,13 +22,19 @@ def printable(text: object) -> str:
     return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in str(text))
 
 
+def encodable(text: str) -> str:
+    """The same, with a question mark for each character that stdout cannot carry."""
+    encoding = getattr(sys.stdout, "encoding", None) or "utf-8"
+    return printable(text).encode(encoding, "replace").decode(encoding)
+
+
 def number(value: float | None, unit: str = "") -> str:
     """About three significant digits, never in exponent form."""
     if value is None:
         return ABSENT
     decimals = 0
     if value:
-        exponent = math.floor(math.log10(abs(value)))
+        exponent = math.floor(math.log10(abs(float(f"{value:.3g}"))))
         decimals = min(6, max(0, 2 - exponent))
     return f"{value:,.{decimals}f} {unit}".rstrip()
 

@@ -17,7 +17,7 @@ from rlprof_tracking.analysis.noise import whole_windows
 from rlprof_tracking.analysis.phases import percent
 from rlprof_tracking.records.window import Window
 from rlprof_tracking.report.terminal import summary_lines
-from rlprof_tracking.report.text import console, number, pct, printable, table
+from rlprof_tracking.report.text import console, encodable, number, pct, table
 
 _MAX_PHASES = 6
 _BAR_WIDTH = 24
@@ -52,7 +52,7 @@ def show_views(views: Iterable[View]) -> None:
 def _parts(view: View, out: Console) -> Iterator[RenderableType]:
     levels = _ASCII_LEVELS if out.options.ascii_only else _LEVELS
     for line, style in summary_lines(view.summary):
-        yield Text(printable(line).encode(out.encoding, "replace").decode(out.encoding), style)
+        yield Text(encodable(line), style)
     if view.recent:
         yield Text()
         yield table(["phase", "", "lately", "whole run"], _phase_rows(view, levels[-1]), text_columns=2)
@@ -62,7 +62,7 @@ def _parts(view: View, out: Console) -> Iterator[RenderableType]:
             yield Text(f"\nsteps/s {trend} {number(rates[-1])}")
     measured_ms = view.recent[-1].unix_ms if view.recent else 0
     as_of = time.strftime(", as of %H:%M:%S", time.localtime(measured_ms / 1000)) if measured_ms else ""
-    yield Text(printable(f"{view.run_dir}{as_of}"), "dim")
+    yield Text(encodable(f"{view.run_dir}{as_of}"), "dim")
 
 
 def _phase_rows(view: View, block: str) -> Iterator[tuple[str, ...]]:
@@ -71,4 +71,4 @@ def _phase_rows(view: View, block: str) -> Iterator[tuple[str, ...]]:
     whole = {name: stats["time_fraction_pct"] for name, stats in view.summary["phase_stats"].items()}
     for name in sorted(whole, key=lambda name: -max(whole[name], lately.get(name, 0.0)))[:_MAX_PHASES]:
         share = lately.get(name, 0.0)
-        yield name, (block * round(share / 100 * _BAR_WIDTH)).ljust(_BAR_WIDTH), pct(share), pct(whole[name])
+        yield encodable(name), (block * round(share / 100 * _BAR_WIDTH)).ljust(_BAR_WIDTH), pct(share), pct(whole[name])

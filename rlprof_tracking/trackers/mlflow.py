@@ -214,7 +214,7 @@ class MlflowTracker(FullTracker):
         return mlflow_page.status_tags(status, self._latest_ms, self._command)
 
     def _write(self, metrics: Sequence[Row], tags: Mapping[str, str]) -> None:
-        self._writer.write(metrics, self._params, {**self._users_tags, **tags})
+        self._writer.write(metrics, self._params, {**self._users_tags, **mlflow_page.under_short_names(tags), **tags})
 
     def send(self, updates: Sequence[Update]) -> None:
         # Of the run's figures only the latest matter, and MLflow takes those at the highest step for the latest.

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 
 from rlprof_tracking.records.keys import PREFIX, RUN_PREFIX
 from rlprof_tracking.records.update import Snapshot, Update
@@ -34,6 +34,11 @@ def alert_tags(update: Update) -> Iterator[tuple[str, str]]:
         when = f"step {alert.get('step', update.step)}, {_utc(alert.get('unix_ms', update.unix_ms))}"
         yield f"{PREFIX}alerts/{number:04d}", f"{when}: {message}"
         yield f"{PREFIX}alert", message
+
+
+def under_short_names(tags: Mapping[str, str]) -> dict[str, str]:
+    """The long texts once more. Beside a long value, MLflow's page cuts a name of over 15 characters to "r..."."""
+    return {PREFIX + name: tags[RUN_PREFIX + name] for name in ("verdict", "findings") if RUN_PREFIX + name in tags}
 
 
 def _figures(snapshot: Snapshot) -> str:

@@ -198,3 +198,71 @@ def test_a_run_without_a_target_is_judged_by_that_of_the_others(rlprof, tmp_path
     aimed = make_run(tmp_path / "aimed", learning(1000, 2000), target_return=100.0)
     result = json.loads(rlprof("compare", plain, aimed, "--json")[1])
     assert [run["to_target"]["env_steps"] for run in result["runs"]] == [4000, 2000]
+
+
+@pytest.mark.parametrize("status", ["failed", "interrupted", "running"])  # the last was killed, as nobody writes it
+@pytest.mark.parametrize("windows", [0, 6])
+def test_a_run_that_broke_fails_both_checks(rlprof, status, windows):
+    store("broken", [window()] * windows, status=status)
+    for order in (["base", "broken"], ["broken", "base"]):
+        code, out, err = rlprof("compare", *order, "--fail-slower-pct", 50, "--json")
+        assert (code, json.loads(out)["passed"], "broken did not finish" in err) == (1, False, True)
+    code, out, _ = rlprof("check", "broken", "--rule", "steps_per_s < 1")
+    assert (code, "did not finish" in out) == (1, True)
+    assert rlprof("compare", "base", "broken")[0] == 0
+
+
+def test_a_run_that_was_stopped_on_purpose_passes(rlprof):
+    store("stopped", [window()] * 6, status="stopped")
+    assert rlprof("check", "stopped", "--rule", "steps_per_s < 1")[0] == 0
+    assert rlprof("compare", "base", "stopped", "--fail-slower-pct", 5)[0] == 0
+
+
+def test_cpu_time_tells_a_crowded_machine_from_slower_code(rlprof):
+    work = {"env_step": 600, "update": 400}
+    store("calm", [window(work, thread_ns=ns({"running": 1000}))] * 6)
+    waits = ns({"running": 1000, "ready": 250})
+    store("crowded", [window({"env_step": 750, "update": 500}, phase_cpu_ns=ns(work), thread_ns=waits)] * 6)
+    status, out, err = rlprof("compare", "calm", "crowded", "--fail-slower-pct", 10)
+    assert (status, "--basis cpu" in err) == (1, True)
+    assert "starved unequally: crowded waited for a core 20 % of the time and calm 0 %" in out
+    assert rlprof("compare", "calm", "crowded", "--fail-slower-pct", 0, "--basis", "cpu")[0] == 0
+    assert "starved" not in rlprof("compare", "calm", "slow")[1]
+
+    store("heavy", [window(work, phase_cpu_ns=ns({"env_step": 600, "update": 1400}))] * 6)
+    status, out, err = rlprof("compare", "calm", "heavy", "--fail-slower-pct", 10, "--basis", "cpu")
+    assert (status, "50.0 % slower than calm by CPU time" in err) == (1, True)
+    assert "heavy 500 0.50x" in " ".join(out.split())
+    assert "1.00 ms more CPU time per env step in update" in out
+    store("unread", [window(phase_cpu_ns={})])
+    assert "none was measured in unread" in rlprof("compare", "calm", "unread", "--basis", "cpu")[2]
+
+
+def test_a_baseline_that_is_named_before_its_folder_stays_in_its_group(rlprof, tmp_path):
+    runs = make_epochs(tmp_path / "lab")
+    result = as_json(rlprof, runs[3], "lab")
+    assert [(group["name"], group["runs"]) for group in result["groups"]] == [("epochs=10", 3), ("epochs=1", 3)]
+    assert [run["name"] for run in result["runs"]][:2] == ["e10-s0", "e1-s0"]
+
+
+def test_a_range_that_says_nothing_is_not_printed(rlprof, tmp_path):
+    rates = {"a-s0": 1000, "a-s1": 4000, "b": 2000, "c": 3000}
+    runs = [make_run(tmp_path / name, learning(rate, 1000)) for name, rate in rates.items()]
+    out = rlprof("compare", *runs)[1]
+    assert ("too wide to tell" in out, "0.0000" in out) == (True, False)
+
+
+def test_with_two_currencies_time_is_compared_and_called_so(rlprof, tmp_path):
+    euros = make_run(tmp_path / "euros", learning(1000, 2000, price=900, currency="EUR"))
+    dollars = make_run(tmp_path / "dollars", learning(1000, 8000, price=1))
+    result = as_json(rlprof, euros, dollars, "--target-return", 100, "--html", "page.html")
+    assert "euros seems to reach a return of 100 in less time than dollars" in result["verdict"]
+    page = Path("page.html").read_text("utf-8")
+    assert ("EUR, USD, which are not converted" in page, "cheaper" in page) == (True, False)
+
+
+def test_a_large_target_is_written_out(rlprof, tmp_path):
+    runs = make_epochs(tmp_path, target_return=1e6)
+    texts = rlprof("compare", *runs, "--html", "page.html")[1] + rlprof("report", runs[0])[1]
+    texts += Path("page.html").read_text("utf-8") + (runs[0] / "report.html").read_text("utf-8")
+    assert ("1,000,000" in texts, "e+06" in texts) == (True, False)

@@ -171,6 +171,10 @@ def test_mlflow_compares_two_runs_and_shows_the_report(open_page, runs, mlflow_s
     page.screenshot(path="mlflow-comparison.png")
     # The comparison lists no artifact that lies in a folder, so the report is reached through its run.
     page.get_by_role("link", name=mlflow_id(runs / "wrapped")).click()
+    name = page.get_by_text("rlprof/verdict", exact=True).first
+    expect(name).to_be_visible()
+    assert name.evaluate("element => element.scrollWidth <= element.clientWidth")
+    page.screenshot(path="mlflow-run.png")
     page.get_by_role("tab", name="Artifacts").click()
     page.get_by_text("rlprof", exact=True).first.click()
     page.get_by_text("report.html", exact=True).click()

@@ -79,7 +79,9 @@ class RunPart:
         """With the CPU time of all the job's processes in place of wall time. Hot lines are shares of the latter."""
         job = self.job.by_cpu()
         cpu_batches = [batch.by_cpu() for batch in self.batches]
-        return replace(self, wall_ns=job.wall_ns, job=job, layers=[], hotspots=[], batches=cpu_batches)
+        longest = max(job.phase_ns, key=job.phase_ns.__getitem__, default=None)
+        shown = {**self.figures, "bottleneck_phase": longest}
+        return replace(self, wall_ns=job.wall_ns, figures=shown, job=job, layers=[], hotspots=[], batches=cpu_batches)
 
 
 class ReturnCurve(NamedTuple):
