@@ -18,7 +18,7 @@ import offline  # noqa: F401
 # isort: split
 import gymnasium as gym
 
-from rlprof_tracking.job.member import Briefing, Member, News, Report
+from rlprof_tracking.job.member import Briefing, Member, News, Report, Transport
 from rlprof_tracking.job.ray_actors import SECONDS_AN_ACTOR
 from rlprof_tracking.live.for_adapters import Hooks, Loop, Span
 from rlprof_tracking.measure.returns import Episodes
@@ -44,7 +44,7 @@ def one_report() -> Report:
     return replace(report, episodes=episodes)
 
 
-class Runners:
+class Runners(Transport):
     """They report as often as RLlib's are asked, and 16 of them share a machine."""
 
     def __init__(self, report: Report, count: int) -> None:

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from typing import Any
 
-from rlprof_tracking.analysis.compute import compute_report, spending, spent_pct
+from rlprof_tracking.analysis.compute import compute_report, held_ns, spending, spent_pct
 from rlprof_tracking.analysis.figures import figures, steps_per_s, wasted_pct
 from rlprof_tracking.analysis.findings import can_judge, find
 from rlprof_tracking.analysis.findings.base import Steady
@@ -44,7 +44,7 @@ def flat_metrics(ranks: Sequence[Window], result: dict[str, Any], meta: RunMeta)
     metrics["host_memory_mb"] = sum(window.peaks.get("host_memory_bytes", 0) for window in ranks) / 1e6 or None
     metrics["gpu_memory_mb"] = max(window.peaks.get("gpu_memory_bytes", 0) for window in ranks) / 1e6 or None
     if metered := [window for window in ranks if window.gpu_energy_mj and window.wall_ns]:
-        metrics["gpu_power_w"] = sum(sum(window.gpu_energy_mj.values()) * 1e6 / window.wall_ns for window in metered)
+        metrics["gpu_power_w"] = sum(sum(window.gpu_energy_mj.values()) * 1e6 / held_ns(window) for window in metered)
     for role, own in result.get("roles", {}).items():
         shares = {f"time_fraction_pct/{name}": stats["time_fraction_pct"] for name, stats in own["phase_stats"].items()}
         values = {**{name: own.get(name) for name in keys.ROLE_KEYS}, **shares}

@@ -14,6 +14,8 @@ from rlprof_tracking.profiler import Profiler
 DUTY = {"env_step": 0.0, "inference": 0.3, "update": 0.9}
 _SLICE_MS = 2.0
 _TOLERANCE_PCT = 5.0
+_SM_KERNELS = {"waiting": 1000, "multiplying": 200}
+_SM_RANGES_PCT = {"waiting": (0, 10), "multiplying": (50, 100)}
 
 
 class _Scenario(NamedTuple):
@@ -68,6 +70,12 @@ class Kernels:
             pass
         return busy_ms, (time.perf_counter() - began) * 1000
 
+    def multiply(self) -> None:
+        """Keep all the SMs busy for some milliseconds."""
+        matrix = self._torch.ones(8192, 4096, device=self._tensor.device)
+        matrix @ matrix.T
+        self._torch.cuda.synchronize()
+
     def launch_us(self, traced: bool = False) -> float:
         """The host's time for one tiny kernel, which is what tracing slows down."""
         profile = kineto.start_profile(self._torch, [self._ordinal]) if traced else None
@@ -88,6 +96,7 @@ def check_gpu(device: str) -> dict[str, Any]:
     kernels = Kernels(device)
     before = kernels.launch_us()
     scenarios = [_scenario(kernels, device, *scenario) for scenario in _SCENARIOS]
+    sm_rows = _sm_rows(kernels, device) if scenarios[0]["has_sm_activity"] else []
     after = kernels.launch_us()
     during = kernels.launch_us(traced=True)
     return {
@@ -96,8 +105,27 @@ def check_gpu(device: str) -> dict[str, Any]:
         "launch_us": before,
         "slowdown_during_trace_pct": percent(during - before, before),
         "slowdown_after_trace_pct": percent(after - before, before),
-        "passed": all(row["ok"] for scenario in scenarios for row in scenario["rows"]),
+        "sm_activity": sm_rows,
+        "passed": all(row["ok"] for rows in (*(each["rows"] for each in scenarios), sm_rows) for row in rows),
     }
+
+
+def _sm_rows(kernels: Kernels, device: str) -> list[dict[str, Any]]:
+    """The planted kernels only wait, on one SM. NVML's utilisation cannot tell that from work, and this figure must."""
+    work = {"waiting": lambda: kernels.slice(0.9), "multiplying": kernels.multiply}
+    with tempfile.TemporaryDirectory() as folder:
+        with Profiler(trackers=[], log_dir=folder, device=device, verbose=0) as prof:
+            for phase, run_kernel in work.items():
+                with prof.phase(phase):
+                    for _ in range(_SM_KERNELS[phase]):
+                        run_kernel()
+        stats = prof.summary()["phase_stats"]
+    rows = []
+    for phase, (least, most) in _SM_RANGES_PCT.items():
+        active = stats[phase].get("gpu_sm_active_pct")
+        is_ok = active is not None and least <= active <= most
+        rows.append({"phase": phase, "expected_pct": [least, most], "gpu_sm_active_pct": active, "ok": is_ok})
+    return rows
 
 
 def _scenario(kernels: Kernels, device: str, title: str, slices: int, iterations: int, traced: bool) -> dict[str, Any]:
@@ -120,7 +148,7 @@ def _scenario(kernels: Kernels, device: str, title: str, slices: int, iterations
     if not traced:  # starting the profiler stalls the loop, which the truth leaves out
         truth_pct = percent(sum(busy.values()), sum(wall.values()))
         rows.append(_row("all", truth_pct, summary, must_resolve=True))
-    return {"title": title, "rows": rows, "notes": summary["notes"]}
+    return {"title": title, "rows": rows, "notes": summary["notes"], "has_sm_activity": "gpu_sm_active_pct" in summary}
 
 
 def _row(phase: str, truth_pct: float, figures: dict[str, Any], must_resolve: bool) -> dict[str, Any]:

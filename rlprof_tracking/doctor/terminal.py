@@ -23,6 +23,10 @@ def print_check(check: dict[str, Any]) -> None:
         out.print(table([scenario["title"], "truth", "ours", "stated error", ""], rows))
         for note in scenario["notes"]:
             out.print(printable(f"Note: {note}."))
+    for row in check["sm_activity"]:
+        expected = "{} to {} %".format(*row["expected_pct"])
+        mark = "ok" if row["ok"] else "WRONG"
+        out.print(f"SM activity while {row['phase']}: {pct(row['gpu_sm_active_pct'])}, expected {expected}: {mark}")
     launch = f"a tiny kernel costs the host {number(check['launch_us'], 'us')}"
     during = check["slowdown_during_trace_pct"]
     after = check["slowdown_after_trace_pct"]

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import os
 import threading
 import time
@@ -64,7 +65,7 @@ class Children(Transport):
         return bool(self.runs) and not self.has_had_any
 
     def open(self, briefing: Briefing) -> None:
-        self._note = briefing.note
+        self._note = functools.partial(briefing.note, quietly=True)  # scripts kill their children every day
         if _reading.acquire(blocking=False):
             with contextlib.ExitStack() as on_error:
                 on_error.callback(_reading.release)

@@ -15,9 +15,10 @@ from dataclasses import dataclass
 
 import psutil
 
-#: Finding new children reads every process of the machine. It may take this share of the time.
-_SEARCH_SHARE = 0.002
-_LEAST_SEARCH_GAP_S = 1.0
+#: Finding new children lists every process of the machine. It may take this share of the time.
+_SEARCH_SHARE = 0.005
+_LEAST_SEARCH_GAP_S = 0.5
+_LONGEST_SEARCH_GAP_S = 5.0
 #: In the command lines of processes that are no part of the training. Nor are their children.
 _SERVICES = ("wandb-core", "multiprocessing.resource_tracker", "compile_worker", "rlprof_tracking.trackers")
 UNSEEN = "subprocesses"
@@ -68,6 +69,7 @@ class Descendants:
         self._living: dict[psutil.Process, Descendant] = {}  # parents first; psutil tells a reused id by its start
         self._ended: list[_Ended] = []
         self._unbooked: set[Descendant] = set()
+        self._known_pids: set[int] = set()
         self._search_due_s = 0.0
         self._lock = threading.RLock()
 
@@ -81,10 +83,12 @@ class Descendants:
     def look(self, search: bool = False) -> None:
         with self._lock:
             if search or time.monotonic() >= self._search_due_s:
+                is_first = not self._known_pids
                 began_s = time.thread_time()
                 self._search()
                 cost_s = time.thread_time() - began_s
-                self._search_due_s = time.monotonic() + max(cost_s / _SEARCH_SHARE, _LEAST_SEARCH_GAP_S)
+                gap_s = 0 if is_first else min(cost_s / _SEARCH_SHARE, _LONGEST_SEARCH_GAP_S)
+                self._search_due_s = time.monotonic() + max(gap_s, _LEAST_SEARCH_GAP_S)
             reaped = {descendant: self._read(descendant) for descendant in (self._root, *self._living.values())}
             for parent, seconds in reaped.items():
                 if seconds > 0:
@@ -110,12 +114,17 @@ class Descendants:
                     setattr(descendant, flag, True)
 
     def _search(self) -> None:
-        new = [process for process in self._root.process.children(recursive=True) if process not in self._living]
-        by_pid = {descendant.process.pid: descendant for descendant in self._living.values()}
-        for process in new:  # psutil lists a parent before its children
-            with contextlib.suppress(psutil.Error):
-                descendant = Descendant(process, by_pid.get(process.ppid(), self._root))
-                self._living[process] = by_pid[process.pid] = descendant
+        """Only processes that are new on the machine are asked for their parents."""
+        pids = set(psutil.pids())
+        if self._known_pids:
+            parents = {pid: _process_and_parent(pid) for pid in pids - self._known_pids}
+        else:
+            parents = {child.pid: _process_and_parent(child.pid) for child in self._root.process.children(True)}
+        self._known_pids = pids
+        ours = {descendant.process.pid: descendant for descendant in (self._root, *self._living.values())}
+        while found := [item for pid, item in parents.items() if item and item[1] in ours and pid not in ours]:
+            for process, parent_pid in found:
+                self._living[process] = ours[process.pid] = Descendant(process, ours[parent_pid])
 
     def _read(self, descendant: Descendant) -> float:
         """Returns by how much its total for reaped children has grown."""
@@ -162,3 +171,10 @@ class Descendants:
         if seconds > 0:
             descendant.unbooked_s += seconds
             self._unbooked.add(descendant)
+
+
+def _process_and_parent(pid: int) -> tuple[psutil.Process, int] | None:
+    with contextlib.suppress(psutil.Error):
+        process = psutil.Process(pid)
+        return process, process.ppid()
+    return None

@@ -112,7 +112,7 @@ class Briefing(NamedTuple):
 
     interval_s: float
     hotspots: bool
-    note: Callable[[str], object]  #: keeps with the run why something is not measured
+    note: Callable[..., object]  #: `Faults.note`
 
 
 class Transport:

@@ -6,6 +6,8 @@ filling a buffer, or starting trainings that are runs of their own.
 
 from __future__ import annotations
 
+import threading
+
 from rlprof_tracking.live import exits
 from rlprof_tracking.live.hooks import Hooks
 from rlprof_tracking.live.loop import Loop
@@ -35,6 +37,7 @@ class ScriptRun:
         self._has_members = False
         self._has_begun = False  # set-up is over
         self._due_s = 0.0
+        self._lock = threading.Lock()
 
     def start(self) -> None:
         hooks = self.hooks
@@ -85,10 +88,11 @@ class ScriptRun:
         return False
 
     def _notice_member(self) -> None:
-        session = self._provisional
-        if session is not None and not self._has_members and not session.stopwatch.has_updated:
-            self._begin(session)
-        self._has_members = True
+        with self._lock:  # a second thread must not begin its work in the time that the first one throws away
+            session = self._provisional
+            if session is not None and not self._has_members and not session.stopwatch.has_updated:
+                self._begin(session)
+            self._has_members = True
 
     def _look_from_monitor(self) -> None:
         if (session := self._provisional) is None:

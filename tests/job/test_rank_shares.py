@@ -34,7 +34,7 @@ def test_what_ranks_share_is_counted_once():
 
 def test_windows_wait_for_a_rank_that_has_not_said_what_it_holds(monkeypatch):
     monkeypatch.setattr("rlprof_tracking.job.whole._ROLL_CALL_S", 200)
-    job = Job(lambda: hardware("a", range(4), "x"), 2, Briefing(10, False, pytest.fail), None, Faults())
+    job = Job(lambda: hardware("a", range(4), "x"), 2, Briefing(10, False, pytest.fail), None, None, Faults())
     assert not job.is_assembled
     assert list(map(held, job.windows([window_of(0)]))) == [(48, 12, 60)]
 

@@ -2,7 +2,7 @@ import json
 
 import pytest
 
-from rlprof_tracking.job.member import Hardware, Member, Report
+from rlprof_tracking.job.member import Hardware, Member, Report, Transport
 from rlprof_tracking.live.for_adapters import Hooks, Loop, Span
 from rlprof_tracking.records.window import Window
 
@@ -18,12 +18,9 @@ def report(machine, pid, busy=None):
     return Report((window,), Hardware(machine, pid, 8, gpus), {}, [])
 
 
-class ReportsAtTheEnd:
+class ReportsAtTheEnd(Transport):
     def __init__(self, reports):
         self.reports = {Member(*member): report for member, report in reports.items()}
-
-    def open(self, briefing):
-        pass
 
     def fetch(self, is_last):
         return self.reports if is_last else {}

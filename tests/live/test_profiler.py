@@ -217,7 +217,7 @@ def test_phases_survive_exceptions_and_work_as_decorators(clock):
     assert prof.summary()["updates"] == 1
 
 
-def test_other_threads_do_not_change_the_shares(clock):
+def test_other_threads_do_not_change_the_main_threads_shares(clock):
     env = PlantedEnv(clock, step_ms=1)
     with profiler() as prof:
         prof.watch_env(env)
@@ -230,7 +230,8 @@ def test_other_threads_do_not_change_the_shares(clock):
             thread = threading.Thread(target=elsewhere)
             thread.start()
             thread.join()
-    assert times(prof.summary()) == {"waiting": 1}
+    roles = prof.summary()["roles"]
+    assert (times(roles["driver"]), times(roles["env_runner"])) == ({"waiting": 1}, {"env_step": 1})
 
 
 def test_an_optimizer_that_raises_leaves_the_phases_in_order(clock):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import os
 import platform
 from collections.abc import Callable, Container, Iterable
@@ -12,6 +13,7 @@ import psutil
 import pynvml
 
 from rlprof_tracking.measure.gpu.devices import started_cuda, uuid_of
+from rlprof_tracking.measure.gpu.sm_activity import SmActivity
 
 # Only the first is NVML's own. The others come from a driver that is older or newer than pynvml.
 _ERRORS = (pynvml.NVMLError, pynvml.NVMLLibraryMismatchError, AttributeError, OSError, ValueError)
@@ -44,6 +46,8 @@ class Gpu:
         except (_Unknown, *_ERRORS) as error:
             self.exists &= not isinstance(error, _Missing)
             self.problem = str(error) if self._initialised or isinstance(error, _Unknown) else f"no NVML: {error}"
+        if self.problem == _MIG and device.startswith("cuda:"):
+            self.sm_activity = _sm_activity_of_instance(int(device.partition(":")[2]))
 
     def _open(self) -> None:
         if not self.device.startswith(("cuda", "gpu:")):
@@ -64,7 +68,7 @@ class Gpu:
         if "microsoft" in platform.release().lower():
             raise _Unknown("under WSL, NVML's figure is missing or stuck at 0")
         pynvml.nvmlDeviceGetUtilizationRates(self._handle)
-        self.sm_activity = SmActivity.of(self._handle)
+        self.sm_activity = _sm_activity_of(self._handle)
 
     def _ask(self, query: Callable[..., Any], *arguments: object) -> Any:
         try:
@@ -111,55 +115,23 @@ class Gpu:
                 pynvml.nvmlShutdown()
 
 
-class SmActivity:
-    """How much of the time a card's SMs had work, by the counters (GPM) of Hopper and later cards.
-
-    Utilisation only says that some kernel was running, be it one that waits for another rank.
-    """
-
-    def __init__(self, handle: Any) -> None:
-        self._handle = handle
-        self._samples = [pynvml.nvmlGpmSampleAlloc(), pynvml.nvmlGpmSampleAlloc()]  # the last one, and a spare
-        self._sampled_ns: int | None = None
-
-    @classmethod
-    def of(cls, handle: Any) -> SmActivity | None:
-        with contextlib.suppress(*_ERRORS):
-            return cls(handle) if pynvml.nvmlGpmQueryDeviceSupport(handle).isSupportedDevice else None
-        return None
-
-    def read(self, now_ns: int) -> tuple[int, float] | None:
-        """When it was last read, and the active share since then."""
-        since_ns = self._sampled_ns
-        if since_ns is not None and now_ns - since_ns <= _GPM_GAP_NS:
-            return None
-        earlier, later = self._samples
-        self._sampled_ns = None
-        with contextlib.suppress(*_ERRORS):
-            pynvml.nvmlGpmSampleGet(self._handle, later)
-            self._samples.reverse()
-            self._sampled_ns = now_ns
-            if since_ns is not None and (share := _sm_share(earlier, later)) is not None:
-                return since_ns, share
-        return None
-
-    def close(self) -> None:
-        with contextlib.suppress(*_ERRORS):
-            while self._samples:
-                pynvml.nvmlGpmSampleFree(self._samples.pop())
+def _sm_activity_of(handle: Any) -> SmActivity | None:
+    with contextlib.suppress(*_ERRORS):
+        if pynvml.nvmlGpmQueryDeviceSupport(handle).isSupportedDevice:
+            return SmActivity(functools.partial(pynvml.nvmlGpmSampleGet, handle))
+    return None
 
 
-def _sm_share(earlier: Any, later: Any) -> float | None:
-    query = pynvml.c_nvmlGpmMetricsGet_t()
-    query.version = pynvml.NVML_GPM_METRICS_GET_VERSION
-    query.numMetrics = 1
-    query.sample1 = earlier
-    query.sample2 = later
-    metric = query.metrics[0]
-    metric.metricId = pynvml.NVML_GPM_METRIC_SM_UTIL
-    pynvml.nvmlGpmMetricsGet(query)
-    is_valid = metric.nvmlReturn == pynvml.NVML_SUCCESS and metric.value >= 0  # it may also be NaN
-    return min(float(metric.value) / 100, 1.0) if is_valid else None
+def _sm_activity_of_instance(ordinal: int) -> SmActivity | None:
+    """Under MIG, which has no other figure of its use."""
+    with contextlib.suppress(_Unknown, *_ERRORS):
+        uuid = uuid_of(ordinal)
+        instance = pynvml.nvmlDeviceGetHandleByUUID(_visible_entry(ordinal) if uuid is None else f"MIG-{uuid}")
+        card = pynvml.nvmlDeviceGetDeviceHandleFromMigDeviceHandle(instance)
+        if pynvml.nvmlGpmQueryDeviceSupport(card).isSupportedDevice:
+            number = pynvml.nvmlDeviceGetGpuInstanceId(instance)
+            return SmActivity(functools.partial(pynvml.nvmlGpmMigSampleGet, card, number))
+    return None
 
 
 def used_by(pids: Iterable[int], known: Container[object]) -> list[Gpu] | None:
@@ -188,7 +160,6 @@ def _runs_on(index: int, pids: set[int], known: Container[object]) -> bool:
     return False
 
 
-_GPM_GAP_NS = 100_000_000  # two samples must be further apart than this
 _MIG = "it is split by MIG, for which NVML has no utilisation"
 _FAILED = "NVML stopped answering"
 

@@ -27,6 +27,7 @@ _RELAYS = re.compile(
 #: Inside these the user's functions are traced, not run.
 _COMPILERS = re.compile(r"jax\..*\.cache_miss|torch\._dynamo\.convert_frame\..*")
 _INSTALLED = ("<frozen ", *{sysconfig.get_path(name) for name in ("stdlib", "platstdlib", "scripts")})
+_CHILDS_START = ("multiprocessing.process", "_bootstrap")
 _MAX_CALLERS = 6
 _MAX_CALLS = 4
 _MAX_TEXT = 120
@@ -74,6 +75,7 @@ class FrameReader:
         frames = [frame for frame in map(self._frame, stack[-3::-3], stack[-2::-3], stack[::-3]) if frame]
         if not frames or not self._own_work.isdisjoint(map(id, stack[::3])):
             return ()
+        frames = _within_process(frames)
         for index, frame in enumerate(frames):
             if frame.is_compiler:
                 return tuple(frames[: index + 1])
@@ -124,6 +126,12 @@ class FrameReader:
         if frame.code_id not in self._sources:
             self._sources[frame.code_id] = source_of(self._codes[frame.code_id], frame.path)
         return self._sources[frame.code_id]
+
+
+def _within_process(frames: list[Frame]) -> list[Frame]:
+    """A child of multiprocessing has on its stack the code that started it, which does none of its work."""
+    starts = [index for index, frame in enumerate(frames) if (frame.module, frame.name) == _CHILDS_START]
+    return frames[max(starts, default=0) :]
 
 
 def _describe(code: CodeType, offset: int, variables: dict[str, Any]) -> Frame:

@@ -49,12 +49,13 @@ class PhaseLog:
     """The timed thread adds to it, and any thread may take from it."""
 
     def __init__(self, clock: Clock, on_full: Callable[[], object]) -> None:
+        self.cpu_due_s = 0.0
         self._cpu_ns = clock.cpu_ns
+        self._now = clock.now
         self._on_full = on_full
         self._entries: list[Any] = []  # a phase, then the time at which it ended, and so on
         self._cpu_readings: list[tuple[float, int]] = []
         self._round_began_s = 0.0
-        self._cpu_due_s = 0.0
         self._readings_left = _READINGS_IN_ROUND
         self._cpu_use = CpuUse(long_ns=_CPU_GAP_S * 1e9)
         self._indexes = _Indexes()
@@ -71,11 +72,12 @@ class PhaseLog:
 
     def add(self, ended_phase: str, now_s: float) -> None:
         self._entries.extend((ended_phase, now_s))
-        if now_s >= self._cpu_due_s:
-            self._read_cpu(now_s)
 
-    def _read_cpu(self, now_s: float) -> None:
-        self._cpu_readings.append((now_s, self._cpu_ns()))
+    def read_cpu(self) -> float:
+        """Call this at a change of phase once `cpu_due_s` has come. Returns the time afterwards."""
+        cpu_ns = self._cpu_ns()
+        now_s = self._now()
+        self._cpu_readings.append((now_s, cpu_ns))
         if now_s >= self._round_began_s + _CPU_ROUND_S:
             self._round_began_s = now_s
             self._readings_left = _READINGS_IN_ROUND
@@ -83,7 +85,8 @@ class PhaseLog:
                 self._on_full()
         self._readings_left -= 1
         if self._readings_left <= 0:
-            self._cpu_due_s = now_s + _CPU_GAP_S
+            self.cpu_due_s = now_s + _CPU_GAP_S
+        return now_s
 
     def take(self, open_phase: str, now_s: float) -> Intervals:
         """Remove and return the log so far, with the phase that is open up to `now_s`."""

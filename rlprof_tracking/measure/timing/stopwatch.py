@@ -13,7 +13,7 @@ from __future__ import annotations
 import dataclasses
 import sys
 import threading
-from collections import Counter, deque
+from collections import Counter, defaultdict, deque
 from collections.abc import Callable
 from typing import Any
 
@@ -57,7 +57,8 @@ class Stopwatch:
     """
 
     __slots__ = (
-        "_lapped", "_lapped_s", "_log", "_long_intervals", "_now", "_own_work", "_sections", "_task_gap_s",
+        "_lapped", "_lapped_s", "_log", "_long_intervals", "_now", "_own_work", "_reading_s",
+        "_sections", "_task_gap_s",
         "_tasks_due_s", "awaiting", "env_calls", "env_steps", "has_updated", "open_phases", "root", "section",
         "since_s", "tasks", "tasks_ended_s", "thread",
     )  # fmt: skip
@@ -83,6 +84,7 @@ class Stopwatch:
         self._long_intervals: deque[LongInterval] = deque()
         self._lapped: dict[Section, tuple[float, int]] = {}  # the totals at the last lap
         self._lapped_s = 0.0
+        self._reading_s: defaultdict[str, float] = defaultdict(float)  # by phase, since the last lap
 
     def start(self) -> None:
         self.since_s = self._lapped_s = self._now()
@@ -110,10 +112,21 @@ class Stopwatch:
         left.seconds += elapsed_s
         self.since_s = now_s
         self.section = section
-        if section.phase is not left.phase:
-            self._log.add(left.phase, now_s)
         if elapsed_s > _LONG_S:
             self._long_intervals.append(LongInterval(left.place, now_s - elapsed_s, now_s))
+        if section.phase is not left.phase:
+            if now_s >= self._log.cpu_due_s:
+                self._read_cpu(left.phase)
+            self._log.add(left.phase, self.since_s)
+
+    def _read_cpu(self, ended_phase: str) -> None:
+        """On a busy machine, that system call is where the thread loses its core once it has had its turn.
+
+        The time until it has one again belongs to the work that used up the turn, and not to what comes next.
+        """
+        now_s = self._log.read_cpu()
+        self._reading_s[ended_phase] += now_s - self.since_s
+        self.since_s = now_s
 
     @own_work
     def _add_section(self, span: Span) -> Section:
@@ -172,13 +185,21 @@ class Stopwatch:
         lap = Lap(
             start_ns=round(self._lapped_s * 1e9),
             end_ns=round(now_s * 1e9),
-            gains=[gain for gain in gains.values() if gain.wall_ns or gain.entries],
+            gains=self._with_readings([gain for gain in gains.values() if gain.wall_ns or gain.entries]),
             own_work_ns=gains[self._own_work].wall_ns,
             intervals=self._log.take(open_section.phase, now_s),
             long_intervals=long_intervals,
         )
         self._lapped_s = now_s
         return lap
+
+    def _with_readings(self, gains: list[Gain]) -> list[Gain]:
+        """Spreads the time of `_read_cpu` over the sections of each phase."""
+        phase_ns: Counter[str] = Counter()
+        for gain in gains:
+            phase_ns[gain.place.phase] += gain.wall_ns
+        scales = {phase: 1 + self._reading_s.pop(phase, 0) * 1e9 / max(time, 1) for phase, time in phase_ns.items()}
+        return [gain._replace(wall_ns=round(gain.wall_ns * scales[gain.place.phase])) for gain in gains]
 
     def _read(self) -> tuple[float, float, Section, dict[Section, tuple[float, int]]]:
         """The time, the last switch, the open section and all totals, as they were at one moment."""

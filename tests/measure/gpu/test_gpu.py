@@ -3,6 +3,7 @@
 import json
 import os
 import random
+import subprocess
 import time
 from contextlib import nullcontext
 from types import SimpleNamespace
@@ -15,7 +16,7 @@ from rlprof_tracking import Budget, Profiler, load_run
 from rlprof_tracking.doctor import gpu_check
 from rlprof_tracking.measure.gpu import kineto
 from rlprof_tracking.sb3 import ProfilerCallback
-from tests.planted import PlantedEnv, findings, real_clock, same_weights, small_ppo
+from tests.planted import FakeClock, PlantedEnv, findings, real_clock, same_weights, small_ppo
 from tests.simulated_gpu import COUNTERS, Driver
 
 TRUTH = {"env_step": 0, "inference": 30, "update": 90}
@@ -26,7 +27,7 @@ needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs an N
 def driver(clock, monkeypatch):
     driver = Driver(clock, monkeypatch)
     yield driver
-    assert driver.open == 0
+    assert (driver.open, driver.samples) == (0, {})
 
 
 def profiler(**options):
@@ -346,6 +347,60 @@ def test_gpu_trace_on_the_cpu_says_that_it_took_none():
     with profiler(device="cpu", gpu_trace=True) as prof:
         pass
     assert "gpu_trace took no trace" in prof.summary()["notes"][0]
+
+
+@pytest.mark.parametrize(("sm_share", "is_underused"), [(0.1, True), (1.0, False)])
+def test_a_gpu_that_only_waits_is_not_busy(driver, sm_share, is_underused):
+    driver.cards[0].sm_share = sm_share
+    prof = train(driver, [("inference", 1000), ("update", 9000)])
+    summary = prof.summary()
+    assert (summary["avg_gpu_util_pct"], summary["gpu_sm_active_pct"]) == pytest.approx((84, 84 * sm_share), abs=2)
+    by_phase = {name: stats["gpu_sm_active_pct"] for name, stats in summary["phase_stats"].items()}
+    assert by_phase == pytest.approx({"inference": 30 * sm_share, "update": 90 * sm_share}, abs=0.1)
+    assert ("gpu_underused" in findings(summary)) == is_underused
+    assert "rlprof/gpu_sm_active_pct" in next(load_run(prof.run_dir).updates()).metrics
+
+
+def test_short_phases_and_cards_without_gpm_get_no_sm_activity(driver):
+    assert "gpu_sm_active_pct" not in train(driver, [("update", 3000)], seconds=5).summary()
+    driver.cards[0].sm_share = 0.5
+    summary = train(driver, [("env_step", 20), ("update", 20)], seconds=10).summary()
+    assert summary["gpu_sm_active_pct"] == pytest.approx(22.5, abs=1)
+    assert ["gpu_sm_active_pct" in stats for stats in summary["phase_stats"].values()] == [False, False]
+
+
+def test_under_mig_the_sms_are_all_that_is_known(driver, monkeypatch):
+    driver.cards[0].uuid, driver.cards[0].sm_share = "MIG-1234", 0.5
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "MIG-1234")
+    summary = train(driver, [("update", 3000)], seconds=5).summary()
+    assert (summary["avg_gpu_util_pct"], summary["gpu_sm_active_pct"]) == (None, pytest.approx(45, abs=1))
+
+
+def test_a_gpu_that_only_a_child_holds_is_the_jobs(monkeypatch):
+    driver = Driver(FakeClock(), monkeypatch)
+    with subprocess.Popen(["sleep", "60"]) as child:
+        driver.cards[1].pids, driver.cards[2].pids = [child.pid], [1]
+        with profiler(device="auto") as prof:
+            prof.summary()
+        child.kill()
+    assert [gpu["uuid"] for gpu in load_run(prof.run_dir).meta.gpus] == [driver.cards[1].uuid]
+    assert (prof.summary()["compute"]["gpu_hours"] > 0, driver.open, torch.cuda.is_initialized()) == (True, 0, False)
+
+
+@pytest.mark.parametrize(("share_while_waiting", "marks"), [(0.01, ["ok", "ok"]), (1.0, ["WRONG", "ok"])])
+def test_doctor_checks_the_activity_of_the_sms(driver, rlprof, monkeypatch, share_while_waiting, marks):
+    driver.cards[0].sm_share = 1.0
+    kernels = SimpleNamespace(
+        name="Simulated A",
+        slice=lambda duty: driver.spend(2, duty * share_while_waiting) or (2 * duty * share_while_waiting, 2),
+        multiply=lambda: driver.spend(10, 0.95),
+        launch_us=lambda traced=False: 4.0,
+    )
+    monkeypatch.setattr(gpu_check, "Kernels", lambda device: kernels)
+    monkeypatch.setattr(gpu_check, "_SCENARIOS", gpu_check._SCENARIOS[:1])
+    status, output, _ = rlprof("doctor", "--gpu")
+    assert [line.split()[-1] for line in output.splitlines() if line.startswith("SM activity")] == marks
+    assert status == ("WRONG" in marks)
 
 
 def test_doctor_lists_each_gpu(driver, rlprof):

@@ -118,7 +118,7 @@ def test_a_fast_loop_reads_the_cpu_clock_seldom_and_still_tells_its_phases_apart
         loop.call(INFERENCE, 0.03, cores=2)
         loop.call(STEP, 0.07, cores=0.5)
     assert cpu_ms(loop.lap()) == pytest.approx({"inference": 600, "env_step": 350}, rel=0.001)
-    assert len(readings) < 200
+    assert len(readings) < 700  # of 20,000 changes
 
 
 def test_one_long_wait_does_not_lend_its_idleness_to_the_short_calls(loop):

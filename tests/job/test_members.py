@@ -1,0 +1,125 @@
+"""Jobs of threads and child processes under `rlprof run`, against the figures that they take of themselves."""
+
+import json
+import os
+import tempfile
+from pathlib import Path
+
+import pytest
+
+from rlprof_tracking import Profiler, load_run
+from tests.planted import findings, only_run, python, real_clock
+
+JOBS = Path(__file__).with_name("jobs.py")
+
+
+def run(*job, flags=(), seconds=1):
+    Path("tmp").mkdir(exist_ok=True)
+    variables = {"JOB_SECONDS": str(seconds), "TMPDIR": str(Path("tmp").absolute())}
+    done = python("-W", "always", "-m", "rlprof_tracking", "run", "--quiet", *flags, JOBS, *job, **variables)
+    assert done.stderr == ""
+    assert not list(Path("tmp").glob("rlprof*"))
+
+
+def truth_and_summary(*job, **settings):
+    run(*job, **settings)
+    return json.loads(Path("truth.json").read_text()), only_run().summary()
+
+
+def line_of(comment):
+    return next(number for number, line in enumerate(JOBS.read_text().splitlines(), 1) if line.endswith(comment))
+
+
+def share_of_line(figures, comment):
+    return sum(spot["time_fraction_pct"] for spot in figures["hotspots"] if spot["line"] == line_of(comment))
+
+
+@pytest.mark.parametrize("kind", ["fork", "spawn", "forkserver", "thread"])
+def test_a_learner_waits_for_its_actors(kind):
+    truth, summary = truth_and_summary("actors", kind)
+    assert (summary["env_steps"], summary["episodes"] * 10) == (truth["steps"], truth["steps"])
+    assert (summary["bottleneck_role"], summary["episode_return"], summary["notes"]) == ("env_runner", 10, [])
+    sizes = {name: (role["processes"], role["threads"]) for name, role in summary["roles"].items() if role["threads"]}
+    assert sizes == {"learner": (1, 1), "env_runner": (1, 1) if kind == "thread" else (2, 2)}
+    assert f"jobs.py:{line_of('# the slow step')}" in summary["verdict"]
+    assert "Wait there" not in json.dumps(summary["findings"])
+
+
+@real_clock
+def test_the_jobs_cpu_use_and_the_share_of_the_slow_line():
+    truth, summary = truth_and_summary("actors", "fork", seconds=4)
+    assert summary["cpu_util_pct"] == pytest.approx(100 * truth["cores"] / summary["compute"]["cpu_cores"], abs=5)
+    assert share_of_line(summary["roles"]["env_runner"], "# the slow step") == pytest.approx(truth["slow_pct"], abs=7)
+
+
+@pytest.mark.parametrize("flags", [(), ("--no-hotspots",)])
+def test_actors_wait_for_a_slow_learner(flags):
+    _, summary = truth_and_summary("actors", "fork", 0, 400_000, seconds=2, flags=flags)
+    assert summary["bottleneck_role"] == "learner"
+    assert {"slow_learner", "idle_runners"} <= findings(summary).keys()
+    assert (f"jobs.py:{line_of('# the slow update')}" in summary["verdict"]) == (not flags)
+
+
+@pytest.mark.parametrize(
+    ("kind", "task"),
+    [("terminated", "score"), ("short-lived", "score"), ("futures", "evaluate"), ("threads", "score")],
+)
+def test_every_step_of_a_pool_counts(kind, task):
+    truth, summary = truth_and_summary("pool", kind, task)
+    assert (summary["env_steps"], summary["episodes"], summary["notes"]) == (truth["steps"], 48, [])
+    assert summary["roles"]["env_runner"]["threads"] <= 2
+    assert "driver" in summary["roles"]
+
+
+@real_clock
+@pytest.mark.parametrize("job", ["in_a_thread", "launcher"])
+def test_one_trainer_beside_an_idle_main_thread_is_a_plain_run(job):
+    truth, summary = truth_and_summary(job, seconds=4)
+    assert (summary["env_steps"], summary["updates"] * 10) == (truth["steps"], truth["steps"])
+    assert (summary.get("bottleneck_role"), summary["bottleneck_phase"]) == (None, "env_step")
+    assert share_of_line(summary, "# the slow step") == pytest.approx(truth["slow_pct"], abs=7)
+
+
+def test_a_launcher_of_three_seeds_gives_three_runs():
+    run("seeds", flags=("--run-name", "seed", "--tag", "study=a"))
+    runs = {path.name: load_run(path).summary() for path in Path("rlprof_runs").iterdir()}
+    assert {name: (each["env_steps"], each["tags"]["study"]) for name, each in runs.items()} == {
+        "seed": (10, "a"),
+        "seed-2": (10, "a"),
+        "seed-3": (10, "a"),
+    }
+
+
+def test_an_evaluators_steps_are_not_training():
+    truth, summary = truth_and_summary("with_evaluator")
+    assert (summary["env_steps"], summary["episodes"] * 10) == (truth["steps"], truth["steps"])
+    assert (list(summary["roles"]), summary["bottleneck_role"]) == (["worker", "evaluator"], None)
+
+
+def test_a_raw_fork_steps_its_parents_env_and_keeps_its_exit_status():
+    truth, summary = truth_and_summary("inherited_env")
+    assert (summary["env_steps"], truth["status"]) == (7, 3)
+
+
+def test_steps_that_an_env_hands_to_a_child_count_once():
+    assert truth_and_summary("remote_env")[1]["env_steps"] == 10
+
+
+@pytest.mark.parametrize(("how", "note"), [("is killed", "was killed"), ("hangs", "may hang"), ("floods", "too much")])
+def test_a_member_that_misbehaves_costs_a_note(how, note):
+    truth, summary = truth_and_summary("with_one_that", how)
+    assert [note in each for each in summary["notes"]] == [True]
+    assert truth["steps"] <= summary["env_steps"] <= truth["steps"] + 200
+    assert summary["status"] == "finished"
+
+
+def test_children_can_be_left_out():
+    _, summary = truth_and_summary("actors", "fork", flags=["--no-children"])
+    assert (summary["env_steps"], "roles" in summary) == (0, False)
+
+
+def test_only_its_user_can_reach_a_jobs_folder_and_nothing_of_it_stays():
+    with Profiler(verbose=0):
+        folder = Path(os.environ["RLPROF_JOB"])
+        assert (folder.parent, folder.stat().st_mode & 0o077) == (Path(tempfile.gettempdir()), 0)
+    assert (folder.exists(), "RLPROF_JOB" in os.environ) == (False, False)
