@@ -15,9 +15,6 @@ if TYPE_CHECKING:
 
     from rlprof_tracking.measure.patch.patching import PatchSet
 
-JOB_VARIABLE = "RLPROF_JOB"
-AUTO_VARIABLE = "RLPROF_AUTO"
-
 #: By module, the class of which an object is the first sign of RL work; `None` if the import is a sign itself.
 _SIGNS = {
     "torch.nn.modules.module": "Module",
@@ -94,10 +91,10 @@ def _wake_up(loaded: str = "") -> None:
         import rlprof_tracking.adapters  # noqa: F401  (which registers them)
         from rlprof_tracking.live import unlaunched
     except Exception:  # a dependency of ours is broken here, so the process counts as hardware only
-        disarm()
+        _disarm()
         return
     if _finder in sys.meta_path and unlaunched.can_launch(loaded):
-        disarm()
+        _disarm()
         unlaunched.launch()
 
 
@@ -106,8 +103,7 @@ def arm() -> None:
         sys.meta_path.insert(0, _finder)
 
 
-def disarm() -> None:
-    """The process has a launch, or will never have one."""
+def _disarm() -> None:
     sys.meta_path = [finder for finder in sys.meta_path if finder is not _finder]
     if _finder.patches is not None:
         _finder.patches.undo()

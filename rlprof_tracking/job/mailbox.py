@@ -25,7 +25,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from rlprof_tracking.startup import JOB_VARIABLE
+JOB_VARIABLE = "RLPROF_JOB"  #: `rlprof_tracking.pth` reads it too
 
 
 class ChildBriefing(NamedTuple):

@@ -11,7 +11,6 @@ from collections.abc import Mapping, Sequence
 from threading import get_ident
 from typing import Any, ClassVar, Protocol
 
-from rlprof_tracking import startup
 from rlprof_tracking.job import mailbox
 from rlprof_tracking.live import exits
 from rlprof_tracking.live.hooks import Hooks, on_start, running
@@ -47,7 +46,6 @@ class Launch(Host):
     current: ClassVar[Launch | None] = None
 
     def __init__(self, options: Mapping[str, Any], command: Sequence[str] = ()) -> None:
-        startup.disarm()
         if Launch.current is not None:
             Launch.current.hand_over()
             Launch.current.end(None)

@@ -25,8 +25,8 @@ from rlprof_tracking.measure.patch.main_thread import is_main_thread
 from rlprof_tracking.measure.patch.patching import PatchSet
 from rlprof_tracking.measure.patch.stubs import Original
 from rlprof_tracking.records.faults import Faults
-from rlprof_tracking.startup import AUTO_VARIABLE
 
+AUTO_VARIABLE = "RLPROF_AUTO"  #: `rlprof_tracking.pth` reads it too
 _MAX_INHERITED_ENVS = 64
 
 

@@ -21,12 +21,17 @@ def find_capacity(variables: Iterable[object]) -> int | None:
     capacities = []
     level = list(variables)
     for _ in range(3):
-        objects = {id(value): value for value in level if type(value) is deque or is_plain_object(value)}
+        objects = {id(value): value for value in level if type(value) is deque or _is_the_scripts(value)}
         level = []
         for value in list(objects.values())[:_MAX_OBJECTS]:
             capacities += _capacities(value)
             level += [] if isinstance(value, deque) else held_values(value)
     return max((capacity for capacity in capacities if capacity >= _LEAST), default=None)
+
+
+def _is_the_scripts(value: object) -> bool:
+    """We have bounded queues of our own."""
+    return is_plain_object(value) and not type(value).__module__.startswith("rlprof_tracking.")
 
 
 def _capacities(value: object) -> list[int]:

@@ -363,6 +363,13 @@ def with_threads(threads, cores, cpu_pct, workers=0):
     return findings(window(cpu_pct=cpu_pct, cores=cores), cores=cores, env=env, settings={"torch_threads": threads})
 
 
+@pytest.mark.parametrize(("busy_threads", "cpu_pct", "is_found"), [(8, 95, True), (2, 95, False), (8, 30, False)])
+def test_a_blas_pool_that_is_too_large_is_no_starvation(busy_threads, cpu_pct, is_found):
+    fields = {"peaks": {"busy_threads": busy_threads}, "thread_ns": ns({"running": 4000, "ready": 6000})}
+    subjects = [finding["subject"] for finding in findings(window(cpu_pct=cpu_pct, fields=fields))]
+    assert ("blas_threads" in subjects) == is_found
+
+
 def test_thread_oversubscription():
     evidence = {"torch_threads": 8, "env_workers": 1, "usable_cores": 4, "cpu_util_pct": 90}
     found = with_threads(8, cores=4, cpu_pct=90, workers=1)

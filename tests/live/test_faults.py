@@ -140,7 +140,7 @@ import os, sys
 from rlprof_tracking import Profiler
 from tests.planted import Collects, PlantedEnv
 code = PlantedEnv.step.__code__
-with Profiler(run_name="run") as prof:
+with Profiler(run_name="run", children=False) as prof:
     env = prof.watch_env(PlantedEnv())
     if (child := os.fork()) == 0:
         with prof.phase("child"):
@@ -152,7 +152,7 @@ with Profiler(run_name="run") as prof:
 """
 
 
-def test_a_forked_child_has_no_part_in_the_run():
+def test_a_forked_child_that_is_not_followed_has_no_part_in_the_run():
     assert python("-c", FORK).stdout.count("Bottleneck:") == 1
     summary = load_run(RUN).summary()
     assert (summary["env_steps"], summary["status"], "child" in summary["phase_stats"]) == (1, "finished", False)

@@ -301,7 +301,7 @@ class Pooled(gym.Wrapper):
 def test_a_pool_of_threads_in_each_worker_is_found_and_our_own_thread_is_not(threads, found, monkeypatch):
     if threads == 1:  # so that any thread counts, however little it does
         monkeypatch.setattr("rlprof_tracking.measure.thread_times._BUSY_S", 0)
-        monkeypatch.setattr("rlprof_tracking.measure.envs.worker_cpu._BUSY_SHARE", 0)
+        monkeypatch.setattr("rlprof_tracking.measure.thread_times._BUSY_SHARE", 0)
     monkeypatch.setattr(host, "usable_cores", lambda *ranks: 2.0)
     envs = make("sb3", [functools.partial(Pooled, threads)] * 2)
     summary = profile(envs, 250, interval_s=0.5)

@@ -146,6 +146,18 @@ def test_auto_takes_torchs_gpus_by_uuid_once_torch_has_started_cuda(driver, monk
     assert (prof.summary()["device"], prof.summary()["avg_gpu_util_pct"]) == ("cuda:0", pytest.approx(90, abs=2))
 
 
+def test_cudas_own_word_on_a_device_prevails_over_the_variable_also_without_torch(driver, monkeypatch):
+    """As under JAX, in a script that changes the variable after CUDA has read it."""
+    driver.cards[2].uuid = "GPU-22222222-2222-2222-2222-222222222222"
+    cuda = SimpleNamespace(
+        cuDeviceGet=lambda device, ordinal: 0,
+        cuDeviceGetUuid=lambda buffer, device: setattr(buffer, "raw", b"\x22" * 16),
+    )
+    monkeypatch.setattr("rlprof_tracking.measure.gpu.devices._loaded_driver", lambda: cuda)
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "0")
+    assert measure(driver, device="cuda:0")["avg_gpu_util_pct"] == pytest.approx(90, abs=2)
+
+
 @pytest.mark.parametrize(
     ("fault", "reason"),
     [

@@ -127,4 +127,4 @@ def test_starting_and_stopping_while_another_thread_is_inside_a_patched_function
         inside.acquire()
     go_on.release()
     thread.join()
-    assert (errors, prof.summary()["updates"]) == ([], 0)
+    assert (errors, prof.summary()["updates"]) == ([], 1)  # the one that began within the run

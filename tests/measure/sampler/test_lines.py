@@ -269,7 +269,7 @@ def test_a_known_cause_is_named(name, setup, line):
 @real_clock
 @pytest.mark.parametrize(("peers", "most_samples"), [(1, 26), (4, 14)])
 def test_an_old_run_is_sampled_seldom_and_its_waits_still_add_up(peers, most_samples):
-    sampler = Sampler(Stopwatch(Clock()), pytest.fail, peers)
+    sampler = Sampler(Stopwatch(Clock()), peers)
     sampler.start(age_s=3600)
     time.sleep(3)
     sampler.stop()
@@ -280,7 +280,7 @@ def test_an_old_run_is_sampled_seldom_and_its_waits_still_add_up(peers, most_sam
 
 @real_clock
 def test_a_phase_that_no_sample_meets_in_a_window_keeps_its_lines(monkeypatch):
-    monkeypatch.setattr(Sampler, "_gap_s", lambda self: 0.4)
+    monkeypatch.setattr(Sampler, "gap_s", lambda self: 0.4)
     numbers = list(range(20_000))
     with Profiler(trackers=[], verbose=0, interval_s=0.05) as prof:
         until = time.perf_counter() + 6

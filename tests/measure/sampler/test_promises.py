@@ -62,7 +62,7 @@ def test_the_programs_own_sigurg_handler_gets_its_signals_and_no_others(before):
         assert (heard, signal.getsignal(signal.SIGURG)) == ([1], handler)
     finally:
         signal.signal(signal.SIGURG, signal.SIG_DFL)
-    assert "handles SIGURG itself" in prof.summary()["notes"][0]
+    assert "spin" in functions(prof)
 
 
 def test_sampling_goes_on_when_the_program_puts_back_the_handlers_that_it_found():
@@ -117,7 +117,7 @@ def test_asyncio_keeps_its_signals():
 
     with profiler() as prof:
         asyncio.run(main())
-    assert "wake-up descriptor" in prof.summary()["notes"][0]
+    assert "spin" in functions(prof)
 
 
 def test_another_profiler_goes_on_working():
@@ -137,27 +137,28 @@ def test_a_debugger_does_not_step_into_the_sampler():
         "    sum(range(5_000_000))\n"
         "    sum(range(5_000_000))\n"
         "    pass\n"
-        "print(prof.summary()['notes'])"
+        "print('steps:', prof.summary()['env_steps'])"
     )
     output = python("-c", script).stdout
     assert "cpu_timer" not in output
-    assert "a debugger would" in output
+    assert "steps: 0" in output
 
 
-def test_off_the_main_thread_waits_are_seen_and_a_note_says_what_is_not():
+def test_off_the_main_thread_both_waits_and_work_are_seen():
     def wait():
         time.sleep(0.5)
 
     def train():
         with prof:
             wait()
+            spin(0.3)
 
     prof = profiler()
     thread = threading.Thread(target=train)
     thread.start()
     thread.join()
-    assert "wait" in functions(prof)
-    assert "outside the main thread" in prof.summary()["notes"][0]
+    waiting = {spot["function"]: spot["waiting_pct"] for spot in prof.summary()["hotspots"][::-1]}
+    assert (waiting["wait"] > 90, waiting["spin"] < 50, prof.summary()["notes"]) == (True, True, [])
 
 
 WATCHED = """
