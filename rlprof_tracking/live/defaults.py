@@ -136,7 +136,8 @@ def _items(text: str) -> Any:
 def _pairs(text: str) -> Any:
     if text.startswith("{"):
         return msgspec.json.decode(text)
-    return dict(map(str.strip, item.split("=", 1)) for item in _items(text))
+    pairs = (item.split("=", 1) for item in _items(text))
+    return {key.strip(): value.strip() for key, value in pairs}
 
 
 def _amounts(text: str) -> dict[str, float]:

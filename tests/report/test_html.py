@@ -20,7 +20,10 @@ class Page(HTMLParser):
 
     def handle_starttag(self, tag, attrs):
         self.elements.append((tag, dict(attrs)))
-        if tag == "section":
+        if tag == "script":
+            self._section = tag
+            self.text[tag] = ""
+        elif tag == "section":
             self._section = dict(attrs)["id"]
             self.text[self._section], self.rows[self._section] = "", []
         elif tag == "tr":
