@@ -59,6 +59,7 @@ def _with_job_defaults(options: dict[str, Any]) -> dict[str, Any]:
 def _attach(launch: Launch, module: ModuleType) -> None:
     def on_job_start(original: Original, /, *args: Any, **kwargs: Any) -> Any:
         with launch.guard("attach to the job"):
+            _find_job()
             launch.begin_trial()
         return original(*args, **kwargs)
 
@@ -72,7 +73,8 @@ def _attach(launch: Launch, module: ModuleType) -> None:
 
     for around in (on_job_start, on_job_end):
         launch.patches.everywhere(getattr(module.Callbacks, around.__name__), around)
-    if _find_job() is not None:  # this launch began with the job's first RL work
+    # This launch may have begun with a job's first RL work. One that is known already is a forked child's parent's.
+    if not _latest and _find_job() is not None:
         launch.begin_trial()
 
 

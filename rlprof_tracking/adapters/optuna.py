@@ -97,7 +97,8 @@ def _attach(launch: Launch, optuna: ModuleType) -> None:
         return trial
 
     launch.patches.everywhere(optuna.Study.ask, ask)
-    if _find_trial(launch) is not None:  # this launch began with the trial's first RL work
+    # This launch may have begun with a trial's first RL work. One that is known already is a forked child's parent's.
+    if not _under_way and _find_trial(launch) is not None:
         launch.begin_trial()
 
 

@@ -44,7 +44,7 @@ def show_views(views: Iterable[View]) -> None:
             out.print(Group(*_parts(view, out)))
             out.print()
         return
-    with Live(console=out, auto_refresh=False) as live:
+    with Live(console=out, auto_refresh=False, redirect_stdout=False) as live:
         for view in views:
             live.update(Group(*_parts(view, out)), refresh=True)
 

@@ -153,6 +153,21 @@ def test_a_name_that_the_script_gives_is_kept_unless_trials_would_share_it():
     assert list(stored()) == ["own", "same", "same-trial2"]
 
 
+@pytest.mark.parametrize("library", ["optuna", "hydra"])
+def test_the_children_that_a_trial_forks_are_members_of_its_run(library):
+    in_child = """
+import multiprocessing
+def train_in_child(steps):
+    child = multiprocessing.get_context("fork").Process(target=train, args=(steps,))
+    child.start()
+    child.join()
+"""
+    script = STUDY if library == "optuna" else APP.replace("PROFILER", "contextlib.nullcontext()")
+    Path("study.py").write_text(in_child + script.replace("    train(", "    train_in_child("))
+    python(*RUN, "study.py", *([1] if library == "optuna" else ["--multirun", "+loop.steps=100,200,300,400"]))
+    assert [run["env_steps"] for run in stored().values()] == [100, 200, 300, 400]
+
+
 @pytest.mark.parametrize("way", ["launcher", "profiler", "variable"])
 def test_each_hydra_job_is_a_run_in_one_folder(way):
     profiler = (

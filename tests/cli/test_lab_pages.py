@@ -32,7 +32,9 @@ def test_a_labs_file_sends_a_plain_profiler_to_its_experiment(rlprof, mlflow_cli
 
 def test_the_comparisons(rlprof):
     for started, (name, epochs, rate) in enumerate([("before", 10, 500), ("after", 1, 2000)]):
-        make_run(Path("rlprof_runs", name), learning(rate, 4000), settings={"n_epochs": epochs}, started_unix_ms=started)
+        make_run(
+            Path("rlprof_runs", name), learning(rate, 4000), settings={"n_epochs": epochs}, started_unix_ms=started
+        )
     plain, by_epochs, by_cpu = outputs(rlprof, "comparing.md")
     assert "after is faster than before (4.00x" in plain
     assert "n_epochs=1 seems to reach a return of 100 cheaper" in by_epochs

@@ -96,7 +96,7 @@ def test_a_run_is_watched_while_it_goes_is_killed_and_is_resumed(open_page, mlfl
         train(15)
         in_board.goto(stack.enter_context(tensorboard("--logdir", "rlprof_runs", runs=2)))
         in_board.get_by_role("tab", name="rlprof").click()
-        board_shows("running", r"1\d\d")
+        board_shows("running", r"(9\d|10\d)")
         mlflow_shows("running", r"(9\d|10\d)")
 
         report.locator("#compute").scroll_into_view_if_needed()

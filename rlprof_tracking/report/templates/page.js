@@ -75,6 +75,7 @@ function flameGraph(graph, readout) {
       box.element.hidden = zooms.length > 0 && !isAbove && !box.path.includes(top);
       box.element.style.left = isAbove ? "0" : `${(100 * (box.left - top.left)) / top.width}%`;
       box.element.style.width = isAbove ? "100%" : `${(100 * box.width) / top.width}%`;
+      box.element.tabIndex = box === (zooms.at(-1) ?? boxes[0]) ? 0 : -1; // the last one in focus may be hidden now
     }
     for (const button of [back, reset]) button.setAttribute("aria-disabled", zooms.length === 0);
   }
@@ -115,16 +116,13 @@ function flameGraph(graph, readout) {
       zoomTo(boxOf.get(event.target));
     } else if (event.key === "Escape") {
       zoom(zooms.slice(0, -1));
-      if (event.target.hidden) zooms.at(-1).element.focus();
+      (event.target.hidden ? zooms.at(-1).element : event.target).focus();
     } else {
       return;
     }
     event.preventDefault();
   });
-  back.addEventListener("click", () => {
-    zoom(zooms.slice(0, -1));
-    for (const box of boxes) box.element.tabIndex = box === (zooms.at(-1) ?? boxes[0]) ? 0 : -1;
-  });
+  back.addEventListener("click", () => zoom(zooms.slice(0, -1)));
   reset.addEventListener("click", () => zoom([]));
   search.addEventListener("input", find);
   search.addEventListener("keydown", (event) => {
