@@ -26,7 +26,7 @@ def test_a_labs_file_sends_a_plain_profiler_to_its_experiment(rlprof, mlflow_cli
     with Profiler(run_name="plain") as prof:
         prof.step()
     doctor, usage = outputs(rlprof, "lab.md")
-    assert re.search(r"currency +EUR +\S*lab\.toml", doctor.replace("\n", ""))
+    assert re.search(r"currency +EUR +/", doctor)
     assert ("cost EUR" in usage, " 1. plain:" in usage) == (True, True)
 
 

@@ -94,7 +94,9 @@ def test_a_tracker_that_cannot_take_the_report_still_gets_every_window(clock, co
 
 
 def in_notebook(value):
-    return html.unescape(re.fullmatch(r'<iframe [^>]*sandbox [^>]*srcdoc="([^"]*)"></iframe>', value._repr_html_())[1])
+    return html.unescape(
+        re.fullmatch(r'<iframe [^>]*sandbox="allow-scripts" [^>]*srcdoc="([^"]*)"></iframe>', value._repr_html_())[1]
+    )
 
 
 def test_a_notebook_shows_the_profiler_a_callback_and_a_loaded_run_as_the_report(clock):
