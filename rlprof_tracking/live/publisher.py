@@ -302,6 +302,8 @@ class Publisher:
         self.open()
         self.trackers.connect([sender.tracker for sender in senders if not sender.tracker.ends_for_good])
         self._complete(self._ended_as, deadline)
+        if self.options.verbose and self.trial is not None and self.trial.is_pruned:
+            write_safely(sys.stdout, f"rlprof: the study has now pruned {printable(meta.name)}\n")
 
     def _complete(self, status: str, deadline: float) -> None:
         with self._lock:
