@@ -11,7 +11,7 @@ export MLFLOW_DISABLE_TELEMETRY := true
 export MLFLOW_MODEL_CATALOG_URI :=
 export HF_HUB_OFFLINE := 1
 
-.PHONY: environments demo test test-frameworks lint benchmarks
+.PHONY: environments demo test test-frameworks test-windows lint benchmarks
 
 demo: $(VENV)/.demo
 	$(BIN)/python examples/demo.py
@@ -25,6 +25,10 @@ test-frameworks: $(FRAMEWORKS:%=test-frameworks-%)
 
 test-frameworks-%: .venvs/%/.ready
 	.venvs/$*/bin/pytest -q tests/frameworks/$*
+
+# Not part of CI: it needs Wine and micromamba.
+test-windows:
+	tests/windows/run
 
 environments: $(VENV)/.dev $(FRAMEWORKS:%=.venvs/%/.ready)
 
@@ -47,6 +51,7 @@ benchmarks: $(VENV)/.dev .venvs/loops/.ready
 	$(BIN)/python benchmarks/length.py
 	$(BIN)/python benchmarks/short_calls.py
 	$(BIN)/python benchmarks/many_runners.py
+	$(BIN)/python benchmarks/jobs.py
 	$(BIN)/python benchmarks/trainer_log.py
 	$(BIN)/python benchmarks/overhead.py
 

@@ -1,4 +1,4 @@
-"""The steady-state CPU cost of profiling, against the same seeded run without it. Linux only.
+"""The CPU cost of profiling, in a run's first seconds and later on, against the same seeded run without it. Linux only.
 
 The two runs of a pair go at once, pinned to one core, so that the machine's noise strikes both alike. Each reports the
 CPU time of its process and its workers over the same updates. The table gives the median of the pairs.
@@ -31,7 +31,7 @@ from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import offline  # noqa: F401
 
@@ -46,8 +46,10 @@ from stable_baselines3.common.callbacks import BaseCallback
 from rlprof_tracking import lightning, sb3
 from rlprof_tracking.records.folder import read_windows
 
-#: Two windows: they have more bursts and samples than later ones, and the first report.
+#: Two windows: they have more samples than later ones, and the first report.
 WARM_UP_S = 22.0
+#: The first figure covers this long, from the start of training and of the profiler.
+EARLY_S = 40.0
 #: What else is measured on a workload, beside this package.
 OTHERS = {
     "ppo": ("nothing", "empty callback", "py-spy", "cProfile", "pyinstrument", "torch.profiler"),
@@ -74,7 +76,7 @@ class Job:
     database: Path
 
 
-def train(job: Job, tool: str, on_update: Callable[[], None]) -> None:
+def train(job: Job, tool: str, on_update: Callable[[], None], on_start: Callable[[], None] = lambda: None) -> None:
     """In a child process. Never returns."""
     os.setpgid(0, 0)
     os.sched_setaffinity(0, {job.core})
@@ -86,6 +88,7 @@ def train(job: Job, tool: str, on_update: Callable[[], None]) -> None:
     is_sb3 = job.workload != "lightning"
     empty = Empty if is_sb3 else workloads.pl.Callback
     callbacks: list[Any] = [empty()]  # real runs have one of their own, which the profiler then times
+    setattr(callbacks[0], "_init_callback" if is_sb3 else "setup", lambda *_, **__: on_start())
     if tool == "rlprof":
         callbacks.append((sb3 if is_sb3 else lightning).ProfilerCallback(run_name="run"))
     elif tool == "empty callback":
@@ -151,40 +154,64 @@ def own_figure_pct() -> float:
     return 100 * sum(window.overhead_ns for window in windows) / used_ns if used_ns else math.nan
 
 
-def pair(job: Job, tool: str, first: int, last: int, swapped: bool) -> tuple[float, float]:
-    """The cost of `tool` in per cent, over the updates from `first` to `last`; and what it says itself."""
+class Cost(NamedTuple):
+    """In per cent."""
+
+    early: float
+    steady: float
+    own_figure: float
+
+
+class Marks(NamedTuple):
+    """Numbers of updates."""
+
+    early: int  #: the end of the first stretch
+    first: int  #: the start of the steady one
+    last: int
+
+
+def pair(job: Job, tool: str, marks: Marks, swapped: bool) -> Cost:
     barrier = FORK.Barrier(2)
 
     def target_for(tool: str) -> Callable[[Any], None]:
         def target(pipe: Any) -> None:
-            count, began = 0, 0.0
+            count = 0
+            used_s: dict[int, float] = {}
+
+            def on_start() -> None:
+                barrier.wait()
+                used_s[0] = cpu_s()
 
             def on_update() -> None:
-                nonlocal count, began
+                nonlocal count
                 count += 1
-                if count in (1, first):
+                if count == marks.first:
                     barrier.wait()
-                    began = cpu_s()
-                elif count == last:
-                    pipe.send((cpu_s() - began, own_figure_pct() if tool == "rlprof" else math.nan))
+                if count in marks:
+                    used_s[count] = cpu_s()
+                if count == max(marks):
+                    early_s = used_s[marks.early] - used_s[0]
+                    steady_s = used_s[marks.last] - used_s[marks.first]
+                    pipe.send((early_s, steady_s, own_figure_pct() if tool == "rlprof" else math.nan))
 
-            train(job, tool, on_update)
+            train(job, tool, on_update, on_start)
 
         return target
 
     order = -1 if swapped else 1
-    (bare, _), (profiled, own) = run_until_answered([target_for("nothing"), target_for(tool)][::order])[::order]
-    return float(100 * (profiled / bare - 1)), own
+    bare, profiled = run_until_answered([target_for("nothing"), target_for(tool)][::order])[::order]
+    return Cost(100 * (profiled[0] / bare[0] - 1), 100 * (profiled[1] / bare[1] - 1), profiled[2])
 
 
-def one_round(job: Job, tools: list[str], rate: float, seconds: float, swapped: bool) -> dict[str, tuple[float, float]]:
+def one_round(job: Job, tools: list[str], rate: float, seconds: float, swapped: bool) -> dict[str, Cost]:
     """One pair for each tool."""
     results = {}
     for tool in tools:
         # The general profilers' costs are large, and their memory grows, so a short stretch serves.
         warm_up_s, length_s = (WARM_UP_S, seconds) if tool == "rlprof" else (2, seconds / (4 if tool in _SMALL else 12))
         first = 2 + round(warm_up_s * rate / 2)
-        results[tool] = pair(job, tool, first, first + max(1, round(length_s * rate / 2)), swapped)
+        early = round(EARLY_S * rate / 2) if tool == "rlprof" else first
+        results[tool] = pair(job, tool, Marks(early, first, first + max(1, round(length_s * rate / 2))), swapped)
     return results
 
 
@@ -205,11 +232,12 @@ def set_up() -> None:
     torch.optim.Adam([torch.zeros(1, requires_grad=True)])  # its imports are slow; the children inherit them
 
 
-def row(workload: str, tool: str, pairs: list[tuple[float, float]]) -> str:
-    costs, owns = zip(*pairs, strict=True)
+def row(workload: str, tool: str, pairs: list[Cost]) -> str:
+    earlies, costs, owns = zip(*pairs, strict=True)
+    early = f"{statistics.median(earlies):+.2f} %" if tool == "rlprof" else ""
     own = "" if any(map(math.isnan, owns)) else f"{statistics.median(owns):.2f} %"
     each = ", ".join(f"{cost:+.2f}" for cost in sorted(costs))
-    return f"| {workload} | {tool} | {statistics.median(costs):+.2f} % | {each} | {own} |"
+    return f"| {workload} | {tool} | {early} | {statistics.median(costs):+.2f} % | {each} | {own} |"
 
 
 def main() -> None:
@@ -250,11 +278,11 @@ def main() -> None:
         tasks = list(itertools.product(range(args.pairs), args.workloads))
         pairs = defaultdict(list)
         for (index, workload), results in zip(tasks, threads.map(measure, tasks), strict=True):
-            print(f"round {index + 1} of {args.pairs}, {workload}: {results['rlprof'][0]:+.2f} %", file=sys.stderr)
+            print(f"round {index + 1} of {args.pairs}, {workload}: {results['rlprof']}", file=sys.stderr)
             for tool, result in results.items():
                 pairs[workload, tool].append(result)
 
-    print("| workload | with | median cost | each pair | its own figure |\n|---|---|--:|---|--:|")
+    print("| workload | with | first 40 s | later | each pair | its own figure |\n|---|---|--:|--:|---|--:|")
     for (workload, tool), results in pairs.items():
         print(row(workload, tool, results))
 

@@ -112,7 +112,9 @@ class Job(Probe):
     def may_wait_in(self, phase: str) -> bool:
         """Whether a wait in this phase is taken to be one for another part of the job."""
         if phase in ENV_PHASES:
-            return self.has_runners and bool(self._records.workers)
+            awaits_runners = self._roles is None and self.children is not None and bool(self.children.members)
+            hands_steps_on = bool(self._records.workers) or not self._records.counts.envs_count
+            return hands_steps_on and (self.has_runners or awaits_runners)
         if self.has_members:
             return may_wait_in(phase)
         return phase == "other" and self._programs.has_any and not self._records.counts_steps

@@ -15,7 +15,7 @@ from rlprof_tracking.live.exits import status_after
 from rlprof_tracking.live.life_cycle import LiveRun
 from rlprof_tracking.live.loop import Loop
 from rlprof_tracking.live.options import OptionArguments, Options, check_options
-from rlprof_tracking.live.session import Session
+from rlprof_tracking.live.session import Inheritance, Session
 from rlprof_tracking.live.states import State
 from rlprof_tracking.measure.clock import Clock
 from rlprof_tracking.measure.envs.search import outermost_layer
@@ -138,12 +138,10 @@ class Hooks:
         if (session := self._session) is not None and session.threads is not None:
             session.threads.let_go(get_ident())
 
-    def watched_envs(self) -> list[Any]:
-        references = self._session.envs.references() if self._session else []
-        return [env for reference in references if (env := reference()) is not None]
-
-    def forget_in_child(self) -> None:
+    def forget_in_child(self) -> Inheritance | None:
+        session = self._session
         self._session = None
+        return None if session is None else session.inheritance()
 
     def _hand_back(self, thread: int, outer: Hooks | None) -> None:
         self._session = None

@@ -19,6 +19,7 @@ from rlprof_tracking.live.loop import Loop
 from rlprof_tracking.live.options import OptionArguments
 from rlprof_tracking.live.session import Session
 from rlprof_tracking.measure import libraries
+from rlprof_tracking.measure.envs.evaluation import EvaluationGuess
 from rlprof_tracking.measure.stacks import frames_of
 from rlprof_tracking.measure.suspensions import LOOK_EVERY_S
 from rlprof_tracking.measure.timing.stopwatch import Section
@@ -38,7 +39,7 @@ def is_measured_otherwise() -> bool:
 
 
 class MemberRun:
-    def __init__(self, mailbox: Mailbox, briefing: ChildBriefing) -> None:
+    def __init__(self, mailbox: Mailbox, briefing: ChildBriefing, guess: EvaluationGuess | None) -> None:
         options: OptionArguments = {
             "trackers": [],
             "hotspots": briefing.hotspots,
@@ -49,6 +50,7 @@ class MemberRun:
         self.hooks = Hooks(options)
         self.hooks.run.faults.is_quiet = True
         self._mailbox = mailbox
+        self._guess = guess
         self._patience_s = max(_UNASKED_WINDOWS * briefing.interval_s, _UNASKED_S)
         self._role = RoleSoFar()
         self._round: bytes | None = None  # the last that it has answered; `None` until it has announced itself
@@ -69,7 +71,7 @@ class MemberRun:
             hooks.run.on_new_thread = self.begin
             with hooks.start(Loop(is_hand_written=True, is_member=True), provisional=True):
                 session = self._session
-                session.begins_within_loop()
+                session.begins_within_loop(self._guess)
                 session.meter.warming_up = False
                 session.stopwatch.tasks.append(self._begin_with_first_work)
                 hooks.on_end(self._leave)

@@ -6,6 +6,7 @@ import os
 import sys
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from typing import Any, NamedTuple
 
 from rlprof_tracking.analysis.gpu_busy import busy_by_phase
 from rlprof_tracking.analysis.gpu_fit import ReadingSums
@@ -66,6 +67,13 @@ class Experience:
     age_s: float = 0.0
     #: and whether it is past its warm-up.
     is_warm: bool = False
+
+
+class Inheritance(NamedTuple):
+    """What a forked child has of its parent's loop."""
+
+    envs: list[Any]
+    guess: EvaluationGuess  #: the parent's functions are still on the child's stack
 
 
 class Session:
@@ -241,9 +249,9 @@ class Session:
     def has_guest(self) -> bool:
         return self.loop is not self._own_loop
 
-    def begins_within_loop(self) -> None:
+    def begins_within_loop(self, guess: EvaluationGuess | None = None) -> None:
         """For a session that begins in the middle of the script, where a function under way may be an evaluation."""
-        self._guess = EvaluationGuess(is_before_loop=False)
+        self._guess = guess or EvaluationGuess(is_before_loop=False)
         self._follow(self.loop)
 
     # Measuring
@@ -282,6 +290,11 @@ class Session:
         """Warm-up ends with this thread's first update. One that leaves the work to others may never make any."""
         is_idle = not self.stopwatch.has_updated and not self.stopwatch.env_steps
         return self.meter.warming_up and is_idle and self.job.has_members and self.meter.open_ns > _MEMBERS_WARMUP_NS
+
+    def inheritance(self) -> Inheritance:
+        """For a child that has just been forked."""
+        envs = [env for reference in self.envs.references() if (env := reference()) is not None]
+        return Inheritance(envs, self._guess if self.counts.steps() else EvaluationGuess(is_before_loop=True))
 
     def is_evaluating(self) -> bool:
         """Whether the calling thread is within the phase `eval`."""

@@ -10,7 +10,6 @@ import contextlib
 import os
 import pickle
 import sys
-from collections.abc import Sequence
 from types import ModuleType
 from typing import Any
 
@@ -21,6 +20,8 @@ from rlprof_tracking.live.hosts import adapters
 from rlprof_tracking.live.launch import Launch, OwnLoop
 from rlprof_tracking.live.member_run import MemberRun, is_measured_otherwise
 from rlprof_tracking.live.script_run import ScriptRun
+from rlprof_tracking.live.session import Inheritance
+from rlprof_tracking.measure.envs.evaluation import EvaluationGuess
 from rlprof_tracking.measure.patch.main_thread import is_main_thread
 from rlprof_tracking.measure.patch.patching import PatchSet
 from rlprof_tracking.measure.patch.stubs import Original
@@ -33,7 +34,8 @@ _MAX_INHERITED_ENVS = 64
 class ChildLaunch(Launch):
     """The child's own loop is a member of the job. A framework's training in it is a run of its own."""
 
-    def __init__(self, mailbox: Mailbox, briefing: ChildBriefing) -> None:
+    def __init__(self, mailbox: Mailbox, briefing: ChildBriefing, inheritance: Inheritance | None) -> None:
+        self._inheritance = inheritance
         self._jobs_mailbox = mailbox
         self._briefing = briefing
         self._signs = PatchSet()
@@ -42,16 +44,17 @@ class ChildLaunch(Launch):
         super().__init__({name: value for name, value in briefing.options.items() if name != "run_name"})
 
     def _make_loop(self) -> OwnLoop:
-        self._member = MemberRun(self._jobs_mailbox, self._briefing)
+        self._member = MemberRun(self._jobs_mailbox, self._briefing, self._inheritance and self._inheritance.guess)
         if self._briefing.is_launch:
             options.overrides.update(self.options)
         return self._member
 
-    def install_in_child(self, inherited_envs: Sequence[Any] = ()) -> None:
+    def install_in_child(self) -> None:
         self.install(any_script=False)
         self._signs.on_import("torch", self._wait_for_torch)
-        for env in inherited_envs:
+        for env in self._inheritance.envs[-_MAX_INHERITED_ENVS:] if self._inheritance else ():
             self.patches.method(env, "step", self._watch_at_first_step)
+        self._inheritance = None  # or it would keep those envs alive
         if self._briefing.options.get("run_name"):
             options.framework_defaults.append(self._with_own_name)
 
@@ -134,14 +137,14 @@ def can_launch(loaded: str) -> bool:
     return not any(getattr(spec, "_initializing", False) for spec in specs)
 
 
-def launch(inherited_envs: Sequence[Any] = ()) -> None:
+def launch(inheritance: Inheritance | None = None) -> None:
     """Give this process the launch that its environment asks for."""
     if Launch.current is not None or is_measured_otherwise():
         return
     if (mailbox := Mailbox.inherited()) is not None:
         # The job may be over, or the owner another release of this package.
         with contextlib.suppress(OSError, pickle.UnpicklingError, ImportError, AttributeError, TypeError):
-            ChildLaunch(mailbox, mailbox.briefing()).install_in_child(inherited_envs)
+            ChildLaunch(mailbox, mailbox.briefing(), inheritance).install_in_child()
     elif os.environ.get(AUTO_VARIABLE) == "1":
         with Faults().guard(f"profile this script, as {AUTO_VARIABLE} asks", ours=False):
             AutoLaunch({}).install(any_script=is_main_thread())
@@ -156,9 +159,7 @@ def _end_with_python() -> None:
 
 def _launch_in_forked_child() -> None:
     """It has copies of the parent's launch and hooks, which are not its own."""
-    envs = [env for hooks in running.values() for env in hooks.watched_envs()][-_MAX_INHERITED_ENVS:]
-    for hooks in running.values():
-        hooks.forget_in_child()
+    inheritances = [hooks.forget_in_child() for hooks in running.values()]
     running.clear()
     on_start.clear()
     pauses.paused.clear()
@@ -166,7 +167,7 @@ def _launch_in_forked_child() -> None:
         Launch.current.forget_name()
     Launch.current = None
     if Mailbox.inherited() is not None:
-        launch(envs)
+        launch(next(filter(None, inheritances), Inheritance([], EvaluationGuess(is_before_loop=True))))
 
 
 if hasattr(os, "register_at_fork"):

@@ -55,6 +55,8 @@ def _attach(host: Host, collectors: ModuleType) -> None:
     def iterate(original: Original, collector: Any) -> Any:
         batches = original(collector)
         with host.guard("attach to the collector"):
+            if _is_in_worker():
+                return _for_the_job(host, collector, batches)
             if training and training[0].is_running:
                 hooks = training[0]
                 if hooks.is_evaluating() or collector.exploration_type.name != "RANDOM":
@@ -68,6 +70,18 @@ def _attach(host: Host, collectors: ModuleType) -> None:
         return batches
 
     host.patches.class_method(collectors.BaseCollector, "__iter__", iterate)
+
+
+def _is_in_worker() -> bool:
+    return any(frame.f_code.co_name == "_main_async_collector" for frame in calling_frames())
+
+
+def _for_the_job(host: Host, collector: Any, batches: Iterator[Any]) -> Iterator[Any]:
+    """A worker of a collector has a collector of its own, which is no training."""
+    if (hooks := host.hooks_for_env()) is None:
+        return batches
+    _watch(hooks, collector)
+    return _counted(hooks, collector, batches)
 
 
 def _begin(hooks: Hooks, collector: Any, on_end: Callable[[], None]) -> None:
@@ -84,7 +98,7 @@ def _begin(hooks: Hooks, collector: Any, on_end: Callable[[], None]) -> None:
             if (base := getattr(sys.modules.get(module), name, None)) is not None and hasattr(base, method):
                 for cls in (base, *subclasses(base)):
                     hooks.time_function(getattr(cls, method), span)
-            elif module in sys.modules:
+            elif base is not None:
                 hooks.note(f"this version of TorchRL has no {name}.{method}, so that part of {span.phase} is not timed")
         hooks.time_function(sys.modules["torch"].nn.utils.clip_grad_norm_, _UPDATE)
 
@@ -98,9 +112,6 @@ def _watch(hooks: Hooks, collector: Any) -> None:
     if _is_local(collector):
         hooks.time(collector, _COLLECTOR)
         note_gpu(hooks, collector.policy_device or collector.env_device or "cpu")
-    else:
-        loss = "their work shows as wait, and not in the CPU's use"
-        hooks.note(f"the collector's workers are not profiled: {loss}", quietly=True)
 
 
 def _timed(hooks: Hooks, batches: Iterator[Any], span: Span) -> Iterator[Any]:

@@ -273,13 +273,17 @@ def test_a_loop_over_tianshous_epochs_is_ended_as_by_exit(monkeypatch):
     assert only_run().summary()["status"] == "stopped"
 
 
-def test_tianshous_subprocess_envs():
+def test_tianshous_subprocess_envs_are_members_and_count_once(launch):
     from tianshou.env import SubprocVectorEnv
 
-    trainer, _ = with_tianshou.make_trainer(Stopwatch(), vector=functools.partial(SubprocVectorEnv, context="fork"))
-    result, summary = profiled(trainer.run)
+    vector = functools.partial(SubprocVectorEnv, context="fork")
+    trainer, _ = with_tianshou.make_trainer(Stopwatch(), vector=vector, step_ms=30)
+    result = trainer.run()
     trainer.params.training_collector.env.close()
+    summary = only_run().summary()
     assert (summary["env_steps"], summary["episodes"]) == (result.train_step, result.train_episode)
+    assert (summary["bottleneck_role"], summary["roles"]["env_runner"]["processes"]) == ("env_runner", 4)
+    assert "Costly" in layers(summary)
 
 
 # TorchRL
@@ -337,12 +341,13 @@ def test_torchrls_own_trainer_and_its_logger():
     assert (summary["env_steps"], summary["updates"], scalars("logs")["rlprof/steps_per_s"][-1][0]) == (60, 6, 60)
 
 
-def test_torchrls_collector_with_workers():
+def test_torchrls_collector_with_workers(launch):
     from torchrl.collectors import MultiSyncCollector
 
     collector = MultiSyncCollector([cartpole], frames_per_batch=100, total_frames=200, cat_results="stack")
-    batches, summary = profiled(lambda: [batch.clone() for batch in collector])
+    batches = [batch.clone() for batch in collector]
     collector.shutdown()
+    summary = only_run().summary()
     assert (summary["env_steps"], summary["episodes"]) == (200, sum(batch["next", "done"].sum() for batch in batches))
-    assert max(shares(summary), key=shares(summary).get) == "wait"
-    assert "workers are not profiled" in summary["notes"][0]
+    assert (summary["bottleneck_role"], summary["notes"]) == ("env_runner", [])
+    assert summary["roles"]["env_runner"]["phase_stats"]["env_step"]["calls"] >= 200
