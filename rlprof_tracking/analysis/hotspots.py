@@ -31,17 +31,21 @@ class Line:
         return f"{self.trail.file}:{self.trail.line}"
 
     def __str__(self) -> str:
-        source = self.trail.source.partition("  #")[0]
-        source = source if len(source) <= _MAX_QUOTE else f"{source[: _MAX_QUOTE - 3]}..."
-        return f"{self.where} (`{source}`)" if source else self.where
+        return quoted(self.trail.file, self.trail.line, self.trail.source)
+
+
+def quoted(file: str, line: int, source: str) -> str:
+    source = source.partition("  #")[0]
+    source = source if len(source) <= _MAX_QUOTE else f"{source[: _MAX_QUOTE - 3]}..."
+    return f"{file}:{line} (`{source}`)" if source else f"{file}:{line}"
 
 
 def lines(trails: Iterable[tuple[Trail, int]]) -> list[Line]:
     """Largest first. Imports and first compilations are left out, as no line is to blame for them."""
-    grouped: defaultdict[tuple[str, str, int, str], Counter[Trail]] = defaultdict(Counter)
+    grouped: defaultdict[tuple[str, str, int], Counter[Trail]] = defaultdict(Counter)
     for trail, time in trails:
         if time and trail.phase != "warmup":
-            grouped[trail.phase, trail.file, trail.line, trail.function][trail] += time
+            grouped[trail.phase, trail.file, trail.line][trail] += time
     return sorted(map(_line, grouped.values()), key=lambda line: -line.time_ns)
 
 

@@ -41,6 +41,7 @@ def verdict(figures: Figures, cores: float, hotspots: Sequence[Figures], finding
 def what_next(finding: Figures) -> str:
     line = f" at {finding['line']}" if finding["line"] else ""
     worth = f", {gain(finding)}" if finding["max_speedup"] else ""
+    worth += ", changes learning" if finding.get("effect") == "changes_learning" else ""
     return f"Next ({finding['id']}{line}{worth}): {finding['fix'].partition('. ')[0].rstrip('.')}."
 
 
@@ -56,7 +57,8 @@ def _where(figures: Figures, phase: str, hotspots: Sequence[Figures]) -> str:
     if phase != slowest and shares[slowest] - shares[phase] >= _TIE_PCT:
         longest = f"{slowest} takes {shares[slowest]:.0f} % of the time"
         return f"{longest}, but the GPU waits most in {phase} ({shares[phase]:.0f} %)"
-    if tied := [name for name in shares if name != phase and abs(shares[name] - shares[phase]) < _TIE_PCT][:2]:
+    rivals = [name for name in shares if name not in (phase, "warmup")]
+    if tied := [name for name in rivals if abs(shares[name] - shares[phase]) < _TIE_PCT][:2]:
         return f"{text}, in a tie with " + " and ".join(f"{name} ({shares[name]:.0f} %)" for name in tied)
     places = []
     layers = figures.get("env", {}).get("wrappers", ()) if phase == "env_step" else ()

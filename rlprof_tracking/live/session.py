@@ -31,6 +31,7 @@ from rlprof_tracking.measure.returns import RecentReturns, Returns
 from rlprof_tracking.measure.sampler.hotspots import Hotspots
 from rlprof_tracking.measure.sampler.samples import SampleReader
 from rlprof_tracking.measure.sampler.sources import keep_source
+from rlprof_tracking.measure.shape.looks import Shape
 from rlprof_tracking.measure.stacks import frames_of, outwards, values_in_scope
 from rlprof_tracking.measure.step_axis import StepAxis
 from rlprof_tracking.measure.thread_times import ThreadClock, ThreadTimes
@@ -123,7 +124,9 @@ class Session:
         self._hotspots = None
         if has_sampler:
             self._hotspots = Hotspots(self.stopwatch, self.envs, axis, experience.reader, experience.age_s, faults)
-            self.meter.add_probes(self._hotspots)
+            shape = Shape(self.stopwatch, experience.age_s, faults)
+            self.meter.add_probes(self._hotspots, shape)
+            self.stopwatch.tasks.append(shape.follow)
         if options.gpu_trace:
             self._add_tracer()
         if not experience.age_s:

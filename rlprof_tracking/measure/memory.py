@@ -7,11 +7,15 @@ import re
 import sys
 from collections.abc import Callable, Iterable
 from pathlib import Path
+from typing import Any
 
 import psutil
 
 from rlprof_tracking.measure.open_window import OpenWindow
 from rlprof_tracking.measure.probe import Probe
+
+_COMPARING_GAP_NS = 700_000_000
+_LEAST_RISE_BYTES = 1_000_000
 
 
 class Memory(Probe):
@@ -22,6 +26,8 @@ class Memory(Probe):
         self._workers = workers
         self._process = psutil.Process()
         self._peak_bytes = 0
+        self._compared: Any = None
+        self._compare_at_ns = 0
 
     def start(self) -> None:
         self._earlier_peak_bytes = peak_bytes()
@@ -29,6 +35,18 @@ class Memory(Probe):
     def poll(self, window: OpenWindow, now_ns: int) -> None:
         self._latest = self._process.memory_info()
         self._peak_bytes = max(self._peak_bytes, self._latest.rss)
+        if now_ns >= self._compare_at_ns:
+            self._compare_at_ns = now_ns + _COMPARING_GAP_NS
+            self._add_change(window)
+
+    def _add_change(self, window: OpenWindow) -> None:
+        """A run that is too short to have several windows shows by these whether its memory grows steadily."""
+        earlier = self._compared or self._latest
+        self._compared = self._latest
+        gained_bytes = self._latest.rss - earlier.rss
+        window.memory_changes["higher" if gained_bytes > _LEAST_RISE_BYTES else "others"] += 1
+        window.memory_changes["gained_bytes" if gained_bytes > 0 else "lost_bytes"] += abs(gained_bytes)
+        window.memory_changes["reserved_bytes"] += max(self._latest.vms - earlier.vms, 0)
 
     def close_window(self, window: OpenWindow) -> None:
         # The system's record also holds what came before the run, so it counts only once the run has broken it.

@@ -53,6 +53,8 @@ class OpenWindow:
     gpu_energy_mj: Table = field(default_factory=_table)
     gpu_fit: Table = field(default_factory=_table)
     gpu_trace: Table = field(default_factory=_table)
+    shape: Table = field(default_factory=_table)
+    memory_changes: Table = field(default_factory=_table)
     peaks: Table = field(default_factory=_table)
 
     returns: list[ReturnPoint] = field(default_factory=list)

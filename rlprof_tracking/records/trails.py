@@ -12,6 +12,18 @@ _Count = Annotated[int, msgspec.Meta(ge=0, le=2**63 - 1)]
 COMPILING_AGAIN = "compiling again"
 #: Ends them where Python began a full garbage collection by itself.
 COLLECTING = "garbage collection"
+#: Ends them where torch checks the arguments or the samples of a distribution.
+CHECKING = "checking a distribution"
+
+
+class Caller(NamedTuple):
+    """A line of the user's that calls a function of the user's."""
+
+    file: str
+    line: _Count
+    function: str
+    source: str
+    repeats: bool  #: it makes that call in a short loop
 
 
 class Trail(NamedTuple):
@@ -27,6 +39,7 @@ class Trail(NamedTuple):
     is_own: bool  #: in the user's own code, not in an installed package
     calls: tuple[str, ...]  #: what the line called, then the first function of each further library
     waiting: bool  #: the thread was blocked
+    via: tuple[Caller, ...] = ()  #: the lines that lead straight to it and could be to blame instead, innermost first
 
 
 class Stall(NamedTuple):

@@ -72,6 +72,10 @@ class Window:
     gpu_energy_mj: Mapping[str, Count] = field(default_factory=dict)
     gpu_fit: Mapping[str, Amount] = field(default_factory=dict)  #: see `analysis.gpu_fit`
     gpu_trace: Mapping[str, Count] = field(default_factory=dict)  #: see `analysis.gpu_phases`
+    shape: Mapping[str, Count] = field(default_factory=dict)  #: see `records.shape`
+    #: Of the readings of memory, about one a second: how many were "higher" than the last and how many "others",
+    #: and the "gained_bytes", "lost_bytes" and "reserved_bytes" (of new addresses) between them.
+    memory_changes: Mapping[str, Count] = field(default_factory=dict)
     cost: Mapping[str, Amount] = field(default_factory=dict)  #: by currency
 
     peaks: Mapping[str, Count] = field(default_factory=dict)  #: maxima, not sums

@@ -23,6 +23,23 @@ _ADVICE = {
     "logging_heavy": "Log less often (log_interval), and keep videos and histograms out of routine logs.",
     "serial_envs": "Run the envs in subprocesses: make_vec_env(..., vec_env_cls=SubprocVecEnv).",
 }
+_ADVICE_ON_POLICY = {
+    "few_envs": "Use make_vec_env(..., n_envs=$more) instead of $n_envs, with n_steps=$fewer_steps instead of $n_steps "
+    "so that a rollout keeps its size.",
+    "small_batches": "Set batch_size=$larger instead of $rows, for $factor times fewer gradient steps. A lower n_epochs "
+    "than $n_epochs saves more.",
+}
+_ADVICE_A2C = {
+    "few_envs": "Use make_vec_env(..., n_envs=$more) instead of $n_envs.",
+    "small_batches": "Use $factor times as many envs, or n_steps=$n_steps_scaled instead of $n_steps, for batches of "
+    "$larger instead of $rows.",
+}
+_ADVICE_OFF_POLICY = {
+    "few_envs": "Use make_vec_env(..., n_envs=$more) instead of $n_envs, with gradient_steps=$gradient_steps_scaled so "
+    "that each sample is used as often as now.",
+    "small_batches": "Set batch_size=$larger instead of $rows, with train_freq=$train_freq_scaled instead of "
+    "$train_freq, for $factor times fewer gradient steps.",
+}
 _EVALUATIONS = ("stable_baselines3.common.evaluation", "sb3_contrib.common.maskable.evaluation")
 _CALLBACK_HOOKS = ("on_step", "on_rollout_start", "on_rollout_end", "on_training_start", "on_training_end")
 _BUFFER_ARRAYS = ("observations", "next_observations", "actions", "rewards", "dones", "timeouts")
@@ -49,7 +66,7 @@ def start(hooks: Hooks, model: Any, callbacks: list[Any]) -> None:
         "sb3",
         device=None if is_jax else model.device,
         settings=_settings(model, callbacks, is_jax),
-        advice=_ADVICE,
+        advice=_advice(model),
         writers=lambda: [out.writer for out in model.logger.output_formats if isinstance(out, TensorBoardOutputFormat)],
         warmup_needs_update=not starts_at_once,
         within_call="learn",  # the timers see most errors; this catches the rest
@@ -75,6 +92,12 @@ def start(hooks: Hooks, model: Any, callbacks: list[Any]) -> None:
 
 def _is_on_policy(model: Any) -> bool:
     return getattr(model, "replay_buffer", None) is None
+
+
+def _advice(model: Any) -> dict[str, str]:
+    if not _is_on_policy(model):
+        return _ADVICE | _ADVICE_OFF_POLICY
+    return _ADVICE | (_ADVICE_ON_POLICY if hasattr(model, "n_epochs") else _ADVICE_A2C)
 
 
 def _time_rollouts(hooks: Hooks, model: Any, is_jax: bool) -> None:

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from string import Template
 from typing import Any
 
+from rlprof_tracking.analysis.findings.effects import EFFECTS, SENTENCES
 from rlprof_tracking.analysis.phases import percent
 from rlprof_tracking.records.meta import RunMeta
 from rlprof_tracking.records.window import Window
@@ -23,10 +24,21 @@ class Finding:
     max_speedup: float | None
     scope: tuple[str, ...] = ()  #: the phase, and perhaps its layer or part, whose lines may explain it
     line: str | None = None  #: "file:number"
+    at_stake_pct: float = 0.0  #: the share of the run that it is about, which ranks it if no gain can be promised
+    cause: str | None = None  #: the id of the known cause whose fix it has taken
+
+    @property
+    def effect(self) -> str | None:
+        return EFFECTS.get(self.cause or self.id)
+
+    @property
+    def worth(self) -> float:
+        return self.max_speedup or (speedup_without(self.at_stake_pct) if self.at_stake_pct else 0.0)
 
     def as_dict(self) -> dict[str, Any]:
         public = {name: getattr(self, name) for name in ("id", "subject", "evidence", "max_speedup", "line", "fix")}
-        return {**public, "advice": f"{self.seen} {self.fix}"}
+        sentences = (self.seen, self.fix, SENTENCES.get(self.effect or ""))
+        return {**public, "effect": self.effect, "advice": " ".join(filter(None, sentences))}
 
 
 def short(value: float) -> str:

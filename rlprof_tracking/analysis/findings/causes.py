@@ -6,7 +6,7 @@ import functools
 import re
 from typing import NamedTuple
 
-from rlprof_tracking.records.trails import COLLECTING, COMPILING_AGAIN, Trail
+from rlprof_tracking.records.trails import CHECKING, COLLECTING, COMPILING_AGAIN, Trail
 
 
 class Cause(NamedTuple):
@@ -45,6 +45,14 @@ CAUSES = (
         "Call gc.freeze() after setting up, and keep transitions in arrays, not in many small objects.",
         calls=COLLECTING,
         least_pct=10,
+    ),
+    Cause(
+        "distribution_checks",
+        "Checking the arguments and samples of torch's distributions",
+        "Call torch.distributions.Distribution.set_default_validate_args(False) before training. A policy that has "
+        "diverged to NaN is then noticed later.",
+        calls=CHECKING,
+        least_pct=4,
     ),
     Cause(
         "recompiling",

@@ -7,10 +7,46 @@ from collections.abc import Iterator
 
 from rlprof_tracking.analysis.findings.base import Finding, Steady, speedup_without
 from rlprof_tracking.analysis.verdict import STARVED_PCT, competes_with_itself
+from rlprof_tracking.records.shape import LEARNING
+
+#: Below so many multiplications in a layer, handing parts of it to other threads takes as long as it saves.
+_WORTH_THREADS = 4_000_000
+#: The verdict mentions less than this, which any busy machine has now and then.
+_STARVED_FINDING_PCT = 30.0
 
 
 def thread_oversubscription(run: Steady) -> Iterator[Finding]:
-    yield from list(_torch_threads(run)) or _other_threads(run)
+    yield from list(_torch_threads(run)) or list(_other_threads(run)) or _needless_threads(run)
+
+
+def _needless_threads(run: Steady) -> Iterator[Finding]:
+    threads = run.meta.settings.get("torch_threads")
+    largest = run.ranks[0].peaks.get("layer_multiplies", 0)
+    if not isinstance(threads, int) or threads < 2 or not 0 < largest < _WORTH_THREADS:
+        return
+    if run.meta.on_gpu or "roles" in run.figures or not run.ranks[0].shape.get(f"{LEARNING}/batches"):
+        return
+    cores_used = (run.phase("update").get("avg_util_pct") or 0) / 100 * run.meta.cores
+    if cores_used >= 1.3:
+        seen = (
+            f"{threads} torch threads keep {cores_used:.1f} cores busy in the update, but its largest layer has only "
+            f"{largest:,} multiplications, too few to share out."
+        )
+        fix = f"Call torch.set_num_threads(1), down from {threads}. That frees cores, and rlprof try measures the rest."
+        evidence = {"torch_threads": threads, "largest_layer_multiplies": largest, "cores_used": cores_used}
+        yield Finding("thread_oversubscription", "torch_threads", evidence, seen, fix, None)
+
+
+def starved(run: Steady) -> Iterator[Finding]:
+    contention = run.figures["cpu_contention_pct"] or 0
+    if contention < _STARVED_FINDING_PCT or competes_with_itself(run.figures):
+        return
+    seen = f"The training thread waits for a core {contention:.0f} % of the time, as other processes have the cores."
+    fix = (
+        "Give the run a core of its own: start fewer jobs on this machine, pin each to its cores with taskset, or ask "
+        "the scheduler for more (--cpus-per-task)."
+    )
+    yield Finding("starved", "cpu", {"cpu_contention_pct": contention}, seen, fix, speedup_without(contention))
 
 
 def _other_threads(run: Steady) -> Iterator[Finding]:
@@ -100,4 +136,4 @@ def gpu_underused(run: Steady) -> Iterator[Finding]:
     yield Finding("gpu_underused", phase, {"avg_gpu_util_pct": util, "time_fraction_pct": share}, seen, fix, None)
 
 
-RULES = (thread_oversubscription, worker_threads, gpu_underused)
+RULES = (thread_oversubscription, starved, worker_threads, gpu_underused)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import re
 import statistics
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from itertools import pairwise
 
@@ -12,6 +13,8 @@ from rlprof_tracking.analysis.phases import percent
 from rlprof_tracking.records.window import Window, add_windows
 
 _CAPACITY = re.compile(r"(.*[._])?(replay|buffer|memory)(_buffer|_memory)?[._]?(size|capacity|len|length)")
+_LEAST_MB = 50.0
+_KEPT_GRAPHS = 4
 _FIND_THE_GROWTH = "Look there for something that grows: a list that is scanned, objects never removed from a scene."
 _CUT_THE_GRAPH = (
     "Call detach() on the hidden state, the running loss or whatever else is carried from one update to the next, and "
@@ -70,6 +73,7 @@ def _after_buffer_is_full(run: Steady) -> list[Window]:
 def memory_growth(run: Steady) -> Iterator[Finding]:
     series = [window for window in _after_buffer_is_full(run) if "host_memory_bytes" in window.peaks]
     if len(series) < 4:
+        yield from _growth_by_readings(run, series)
         return
     points = [series[0], *(part[-1] for part in _thirds(series[1:]))]
     mb = [(point.peaks["host_memory_bytes"] - point.peaks.get("buffer_bytes", 0)) / 1e6 for point in points]
@@ -78,14 +82,43 @@ def memory_growth(run: Steady) -> Iterator[Finding]:
     buffer_mb = _growth_mb(points, "buffer_bytes")
     # An array that was made at the start takes resident memory as it is filled, but no more addresses.
     only_fills = "host_virtual_bytes" in points[0].peaks and _growth_mb(points, "host_virtual_bytes") < grown / 4
-    if grown >= max(50.0, 0.05 * mb[0], 0.25 * buffer_mb) and min(steps) >= grown / 10 and not only_fills:
-        per_hour = grown / sum(window.wall_ns for window in series[1:]) * 3.6e12
-        seen = f"Memory has grown steadily by {grown:,.0f} MB ({per_hour:,.0f} MB an hour), beyond any known buffer."
-        fix = (
-            "Look for lists of observations or infos that are never cleared, and for graphs kept alive by a loss or "
-            "a value that is stored or summed without detach() or item()."
-        )
-        yield Finding("memory_growth", "host_memory", {"growth_mb": grown, "mb_per_hour": per_hour}, seen, fix, None)
+    if grown >= max(_LEAST_MB, 0.05 * mb[0], 0.25 * buffer_mb) and min(steps) >= grown / 10 and not only_fills:
+        yield _growing(run, grown, sum(window.wall_ns for window in series[1:]))
+    elif _keeps_graphs(run):
+        yield from _growth_by_readings(run, series)
+
+
+def _keeps_graphs(run: Steady) -> bool:
+    """Whether the autograd graphs of updates that are long past are still alive."""
+    return run.ranks[0].peaks.get("kept_graphs", 0) >= _KEPT_GRAPHS
+
+
+def _growth_by_readings(run: Steady, series: Sequence[Window]) -> Iterator[Finding]:
+    """For a run with few windows, or with a buffer that could explain the growth if no graphs were being kept."""
+    whole = add_windows(run.series if _keeps_graphs(run) else series)
+    changes = Counter(whole.memory_changes)
+    grown = (changes["gained_bytes"] - changes["lost_bytes"] - whole.peaks.get("buffer_bytes", 0)) / 1e6
+    is_steady = changes["higher"] >= max(5, 3 * changes["others"])
+    only_fills = changes["reserved_bytes"] / 1e6 < grown / 4
+    is_leak = grown >= _LEAST_MB and is_steady and not only_fills
+    if is_leak or (_keeps_graphs(run) and grown >= _LEAST_MB / 5):
+        yield _growing(run, grown, whole.wall_ns)
+
+
+def _growing(run: Steady, grown_mb: float, wall_ns: int) -> Finding:
+    per_hour = grown_mb / wall_ns * 3.6e12
+    seen = f"Memory has grown steadily by {grown_mb:,.0f} MB ({per_hour:,.0f} MB an hour)"
+    evidence = {"growth_mb": grown_mb, "mb_per_hour": per_hour}
+    if _keeps_graphs(run):
+        seen += ", and the autograd graphs of earlier updates are still alive."
+        fix = "Call item() or detach() on each loss or value that is stored or summed, so that its graph is freed."
+        # It ends the run sooner or later, which matters as much as a good gain.
+        return Finding("memory_growth", "host_memory", evidence, seen, fix, None, at_stake_pct=50)
+    fix = (
+        "Look for lists of observations or infos that are never cleared, and for graphs kept alive by a loss or "
+        "a value that is stored or summed without detach() or item()."
+    )
+    return Finding("memory_growth", "host_memory", evidence, f"{seen}, beyond any known buffer.", fix, None)
 
 
 def _growth_mb(points: Sequence[Window], peak: str) -> float:

@@ -2,14 +2,12 @@
 
 from __future__ import annotations
 
-import ast
-import contextlib
 import re
 from collections import defaultdict
 from collections.abc import Callable
 
 from rlprof_tracking.measure.sampler.frames import Frame, Frames
-from rlprof_tracking.measure.sampler.layout import BESIDE_UPDATE, lay_out
+from rlprof_tracking.measure.sampler.layout import BESIDE_UPDATE, generating_lines, lay_out, parse
 from rlprof_tracking.measure.sampler.sources import Lines
 
 _BUFFER = r".*(buffer|memory|replay|storage)[\w.]*\."
@@ -36,6 +34,7 @@ class Estimator:
         # By file: the lines that lead to a step of the env, and those that lead to an update.
         self._leads: defaultdict[str, dict[str, set[int]]] = defaultdict(lambda: {"env_step": set(), "update": set()})
         self._layouts: dict[str, dict[int, str]] = {}
+        self._generating: dict[str, dict[int, str]] = {}
         self._named: dict[str, str | None] = {}
 
     def learn(self, frames: Frames, phase: str) -> None:
@@ -59,11 +58,26 @@ class Estimator:
         for frame in frames:
             phase = self._by_place(frame) if frame.is_own and frame.native not in _NO_WORK else None
             if phase == BESIDE_UPDATE:
+                if generating := self._generating_phase(frames):
+                    return generating
                 library = frames[-1].native.partition(".")[0] if frames[-1].is_own else frames[-1].package
                 phase = "update" if library in _TENSOR_WORK or frame.line in self._leads[frame.path]["update"] else None
             if phase:
                 return phase
+        if generating := self._generating_phase(frames):
+            return generating
         return "inference" if any(map(_ACTING.fullmatch, [*names[first_own:], frames[-1].native])) else None
+
+    def _generating_phase(self, frames: Frames) -> str | None:
+        """A loop without an env makes its own data, right beside its update."""
+        for frame in frames:
+            if frame.name == "generate" and frame.package == "transformers":
+                return "generation"
+            if frame.is_own and frame.path not in self._generating:
+                self._generating[frame.path] = generating_lines(parse(self._source_of(frame)))
+            if frame.is_own and (phase := self._generating[frame.path].get(frame.line)):
+                return phase
+        return None
 
     def _by_name(self, name: str) -> str | None:
         if name not in self._named:
@@ -73,8 +87,5 @@ class Estimator:
     def _by_place(self, frame: Frame) -> str | None:
         if frame.path not in self._layouts:
             leads = self._leads[frame.path]
-            self._layouts[frame.path] = {}
-            with contextlib.suppress(SyntaxError, ValueError):  # a notebook's cell
-                tree = ast.parse("".join(self._source_of(frame)))
-                self._layouts[frame.path] = lay_out(tree, leads["env_step"], leads["update"])
+            self._layouts[frame.path] = lay_out(parse(self._source_of(frame)), leads["env_step"], leads["update"])
         return self._layouts[frame.path].get(frame.line)

@@ -7,16 +7,17 @@ import sys
 import sysconfig
 from collections.abc import Iterable, Sequence
 from pathlib import PurePath
-from types import CodeType
+from types import CodeType, FrameType
 from typing import Any, NamedTuple
 
 from rlprof_tracking.measure.libraries import training_packages
 from rlprof_tracking.measure.patch.hiding import OUR_FILES, is_own_work
 from rlprof_tracking.measure.sampler.bytecode import Instructions, full_name, has_just_begun, line_at
+from rlprof_tracking.measure.sampler.layout import lines_in_short_loops
 from rlprof_tracking.measure.sampler.sampling import RawStack, ThreadState
 from rlprof_tracking.measure.sampler.sources import Lines, source_of
 from rlprof_tracking.records.redaction import quote_line
-from rlprof_tracking.records.trails import COLLECTING, Trail
+from rlprof_tracking.records.trails import CHECKING, COLLECTING, Caller, Trail
 
 _STARTS_TRAINING = re.compile(r"learn|fit|train|main|run(_training)?|execute_epoch|__iter__")
 #: Library functions that only pass a call on.
@@ -26,8 +27,12 @@ _RELAYS = re.compile(
 )
 #: Inside these the user's functions are traced, not run.
 _COMPILERS = re.compile(r"jax\..*\.cache_miss|torch\._dynamo\.convert_frame\..*")
+#: A call of one of these is a whole phase, and so no cause.
+_WHOLE_PHASES = re.compile(r"step(_wait)?|reset|forward|<module>")
+_CHECKS = re.compile(r"torch\.distributions\.(constraints\..*|distribution\.(__init__|_validate_sample))")
 _INSTALLED = ("<frozen ", *{sysconfig.get_path(name) for name in ("stdlib", "platstdlib", "scripts")})
 _MAX_CALLERS = 6
+_MAX_VIA = 4
 _MAX_CALLS = 4
 _MAX_TEXT = 120
 
@@ -43,7 +48,8 @@ class Frame(NamedTuple):
     package: str
     is_own: bool
     is_compiler: bool
-    source: str = ""  #: for the frame to look at: its line, as that may be stored
+    source: str = ""  #: for the frame to look at and those that lead straight to it: its line, as that may be stored
+    repeats: bool = False  #: for the same frames: the line is in a short loop
     native: str = ""  #: for the innermost frame, the native function that it is in
 
     def __str__(self) -> str:
@@ -115,10 +121,15 @@ class FrameReader:
         return self._frames[key]
 
     def with_source(self, frames: Frames, index: int) -> Frames:
-        """With the text of one frame's line."""
-        frame = frames[index]
-        source = quote_line(self.source_of(frame), frame.line)[:_MAX_TEXT]
-        return (*frames[:index], frame._replace(source=source), *frames[index + 1 :])
+        """With the text of one frame's line, and of those that lead straight to it."""
+        result = list(frames)
+        for number in (index, *_leading_straight(frames, index)):
+            frame = frames[number]
+            lines = self.source_of(frame)
+            source = quote_line(lines, frame.line)[:_MAX_TEXT]
+            repeats = number != index and frame.line in lines_in_short_loops(lines)
+            result[number] = frame._replace(source=source, repeats=repeats)
+        return tuple(result)
 
     def source_of(self, frame: Frame) -> Lines:
         if frame.code_id not in self._sources:
@@ -146,6 +157,17 @@ def _describe(code: CodeType, offset: int, variables: dict[str, Any]) -> Frame:
     return Frame(id(code), path, file, line, module, code.co_name, qualified, package, is_own, is_compiler)
 
 
+def own_line(frames: Iterable[FrameType]) -> str:
+    """The innermost line of the user's or of an RL library, as "file:number". `frames` come innermost first."""
+    for live in frames:
+        module = str(live.f_globals.get("__name__"))
+        if not module.startswith("torch.") and not live.f_code.co_filename.startswith(OUR_FILES):
+            frame = _describe(live.f_code, live.f_lasti, live.f_globals)
+            if frame.is_own or frame.package in training_packages():
+                return f"{frame.file[-_MAX_TEXT:]}:{frame.line}"
+    return ""
+
+
 def _main_package() -> str | None:
     """The user's project may itself be installed, and run with `-m`. A tool that is run so has a `__main__.py`."""
     name = getattr(getattr(sys.modules.get("__main__"), "__spec__", None), "name", "")
@@ -161,6 +183,25 @@ def line_index(frames: Frames, env_packages: Iterable[str]) -> int:
     if library and (not own or _STARTS_TRAINING.fullmatch(frames[library[0]].name)):
         return library[-1]
     return own[-1] if own else len(frames) - 1
+
+
+def _leading_straight(frames: Frames, index: int) -> list[int]:
+    """The user's frames around the one at `index`, innermost first, up to a library's or the start of the phase."""
+    leading = []
+    while index and frames[index].is_own and frames[index - 1].is_own:
+        inner = frames[index]
+        if _WHOLE_PHASES.fullmatch(inner.name) or _STARTS_TRAINING.fullmatch(inner.name):
+            break
+        index -= 1
+        if not inner.name.endswith(("comp>", "<genexpr>")):  # a comprehension is part of its caller's line
+            leading.append(index)
+    return leading[:_MAX_VIA]
+
+
+def _caller(frames: Frames, index: int) -> Caller:
+    frame = frames[index]
+    function = next((outer.name for outer in frames[index::-1] if not outer.name.endswith("comp>")), frame.name)
+    return Caller(frame.file[-_MAX_TEXT:], frame.line, function[:_MAX_TEXT], frame.source, frame.repeats)
 
 
 def make_trail(frames: Frames, index: int, phase: str, part: str, waiting: bool) -> Trail:
@@ -180,6 +221,7 @@ def make_trail(frames: Frames, index: int, phase: str, part: str, waiting: bool)
         is_own=frame.is_own,
         calls=calls,
         waiting=waiting,
+        via=tuple(_caller(frames, number) for number in _leading_straight(frames, index)),
     )
 
 
@@ -193,6 +235,8 @@ def _calls(inside: Sequence[Frame], native: str) -> tuple[str, ...]:
     calls = [*by_package.values()][:_MAX_CALLS]
     if native and (not calls or native == COLLECTING):
         calls.append(native.lstrip("."))
+    elif any(_CHECKS.fullmatch(f"{frame.module}.{frame.name}") for frame in inside):
+        calls.append(CHECKING)
     return tuple(call[:_MAX_TEXT] for call in calls)
 
 

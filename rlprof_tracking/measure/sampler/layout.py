@@ -7,6 +7,7 @@ something beside a step are `buffer_add`.
 from __future__ import annotations
 
 import ast
+import functools
 import re
 from collections.abc import Iterator, Sequence, Set
 
@@ -17,6 +18,12 @@ _Function = (ast.FunctionDef, ast.AsyncFunctionDef)
 _STORING = frozenset(("append", "add", "extend", "push", "store", "insert", "put", "remember"))
 _NO_ENV = re.compile(r"optim|opt$|sched|scaler|prof|bar", re.IGNORECASE)
 _UPDATING = re.compile(r"_?(update|train|learn|sgd|gradient)(_\w+)?|\w+_update|apply_(gradients|updates)")
+_BUFFER = re.compile(r"buf|replay|memory|storage", re.IGNORECASE)
+_OPTIMIZER = re.compile(r"optim|opt$|scaler", re.IGNORECASE)
+_WITHOUT_GRADIENTS = frozenset(("no_grad", "inference_mode"))
+_CHOOSING = frozenset(("multinomial", "sample", "argmax", "topk"))
+#: A loop of at most so many statements is there to repeat them, unlike a training loop.
+_SHORT_LOOP = 3
 _AFTER_UPDATE = re.compile(r"target|polyak|parameters|state_dict|sched", re.IGNORECASE)
 
 
@@ -29,6 +36,51 @@ def lay_out(tree: ast.Module, steps: Set[int], updates: Set[int]) -> dict[int, s
             for statement, phase in loop.divide(scope.body):
                 phases.update(dict.fromkeys(_lines(statement), phase))
     return phases
+
+
+def generating_lines(tree: ast.Module) -> dict[int, str]:
+    """The lines that choose one thing after another without gradients: `generation` if they build a sequence."""
+    phases: dict[int, str] = {}
+    for node in ast.walk(tree):
+        if isinstance(node, (ast.With, *_Function)) and _is_without_gradients(node):
+            loops = [inner for inner in ast.walk(node) if isinstance(inner, (ast.For, ast.While))]
+            if any(_CHOOSING.intersection(_words(loop)) for loop in loops):
+                phases.update(dict.fromkeys(_lines(node), _generation_or_inference(node)))
+        elif isinstance(node, (ast.For, ast.While)) and _CHOOSING.intersection(words := _words(node)):
+            if "backward" not in words and any(map(_is_without_gradients, node.body)):
+                phases.update(dict.fromkeys(_lines(node), _generation_or_inference(node)))
+    return phases
+
+
+def _is_without_gradients(node: ast.stmt) -> bool:
+    heads = [*getattr(node, "items", ()), *getattr(node, "decorator_list", ())]
+    return any(_WITHOUT_GRADIENTS.intersection(_words(head)) for head in heads)
+
+
+def _generation_or_inference(node: ast.stmt) -> str:
+    is_sequence = any(re.search(r"^(con)?cat|token|generat", word) for word in _words(node))
+    return "generation" if is_sequence else "inference"
+
+
+@functools.lru_cache(maxsize=64)
+def parse(lines: Sequence[str]) -> ast.Module:
+    """Empty for what is no Python, as a notebook's cell may be."""
+    try:
+        return ast.parse("".join(lines))
+    except (SyntaxError, ValueError):
+        return ast.Module([], [])
+
+
+@functools.lru_cache(maxsize=64)
+def lines_in_short_loops(lines: Sequence[str]) -> frozenset[int]:
+    """Comprehensions too."""
+    found: set[int] = set()
+    for node in ast.walk(parse(lines)):
+        if isinstance(node, (ast.ListComp, ast.SetComp, ast.DictComp, ast.GeneratorExp)):
+            found.update(_lines(node))
+        elif isinstance(node, ast.For) and sum(isinstance(inner, ast.stmt) for inner in ast.walk(node)) <= _SHORT_LOOP + 1:
+            found.update(_lines(node)[1:])
+    return frozenset(found)
 
 
 class _Loop:
@@ -47,6 +99,7 @@ class _Loop:
             yield from ((block[index], phase) for index, phase in phases.items())
         elif any(not _blocks(block[index]) for index in updates):
             yield from ((statement, BESIDE_UPDATE) for statement in block)
+            yield from ((block[index], "update") for index in _up_to_optimizer(block))
         for index in steps or (() if acts else updates):
             for inner in _blocks(block[index]):
                 yield from self.divide(inner, bool(steps))
@@ -62,11 +115,25 @@ def _around_steps(block: Sequence[ast.stmt], steps: list[int], updates: list[int
                 phases.setdefault(index, "inference")
     for update in updates:
         feeding = [index for index in _feeding(block, update, steps) if phases.get(index, "update") == "update"]
-        phases.update(dict.fromkeys(range(min(feeding, default=update), update), "update"))
+        leading = range(min(feeding, default=update), update)
+        phases.update({index: "update" for index in leading if phases.get(index) != "buffer_add"})
+    phases.update({index: "update" for index in _up_to_optimizer(block) if index not in steps})
     for index in range(updates[-1] + 1, len(block)) if updates else ():
         if index not in steps and any(map(_AFTER_UPDATE.search, _words(block[index]))):
             phases.setdefault(index, "update")
     return phases
+
+
+def _up_to_optimizer(block: Sequence[ast.stmt]) -> Iterator[int]:
+    """The statements after a backward pass, up to the optimizer's step: they clip, scale or reduce gradients."""
+    first = None
+    for index, statement in enumerate(block):
+        calls = [node for node in ast.walk(statement) if isinstance(node, ast.Call)]
+        if first is not None and any(map(_is_optimizer_step, calls)):
+            yield from range(first, index + 1)
+            first = None
+        elif first is None and "backward" in map(_called, calls) and not any(map(_is_optimizer_step, calls)):
+            first = index + 1
 
 
 def _feeding(block: Sequence[ast.stmt], user: int, limits: list[int]) -> Iterator[int]:
@@ -78,7 +145,7 @@ def _feeding(block: Sequence[ast.stmt], user: int, limits: list[int]) -> Iterato
             yield index
 
 
-def _lines(statement: ast.stmt) -> range:
+def _lines(statement: ast.stmt | ast.expr) -> range:
     return range(statement.lineno, (statement.end_lineno or statement.lineno) + 1)
 
 
@@ -112,15 +179,28 @@ def _is_step(call: ast.Call) -> bool:
     return is_method and bool(call.args) and not any(map(_NO_ENV.search, _words(call.func)))
 
 
+def _is_optimizer_step(call: ast.Call) -> bool:
+    return _called(call) == "step" and (not call.args or any(map(_OPTIMIZER.search, _words(call.func))))
+
+
 def _is_update(statement: ast.stmt) -> bool:
     """JAX has no call that timers could meet, but an update returns the new state, unlike a dict's or a bar's."""
     if isinstance(statement, ast.Assign):
-        return bool(_UPDATING.fullmatch(_called(statement.value)))
+        return bool(_UPDATING.fullmatch(_called(statement.value))) and not _returns_new_buffer(statement)
     return isinstance(statement, ast.Expr) and _called(statement.value) == "backward"
+
+
+def _returns_new_buffer(statement: ast.Assign) -> bool:
+    """As `buffer = add(buffer, row)`, which is how JAX stores something."""
+    target = statement.targets[0]
+    if not isinstance(target, (ast.Name, ast.Attribute)) or _words(target)[0] not in _words(statement.value):
+        return False
+    called = [word for node in ast.walk(statement.value) for word in _called(node).split("_")]
+    return bool(_BUFFER.search(_words(target)[0]) or _STORING.intersection(called))
 
 
 def _is_store(statement: ast.stmt) -> bool:
     if isinstance(statement, ast.Assign):
         targets = [item for target in statement.targets for item in getattr(target, "elts", [target])]
-        return any(isinstance(target, ast.Subscript) for target in targets)
+        return any(isinstance(target, ast.Subscript) for target in targets) or _returns_new_buffer(statement)
     return isinstance(statement, ast.Expr) and _called(statement.value).partition("_")[0] in _STORING

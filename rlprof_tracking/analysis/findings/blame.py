@@ -1,0 +1,72 @@
+"""Chooses the line to change, which is not always the one in which the time went.
+
+Where a function's time is spread over its lines, or a loop calls something cheap very often, it is the caller's.
+"""
+
+from __future__ import annotations
+
+import re
+from collections import Counter, defaultdict
+
+from rlprof_tracking.analysis.hotspots import Trails
+from rlprof_tracking.records.trails import Trail
+
+#: What a network costs is the work itself, and an env's step has rules of its own.
+THE_WORK = re.compile(r"\.(forward|backward|step|step_wait|reset|predict|zero_grad)$|^(torch|jax)\.(compile$|[A-Z])")
+#: A function's time is spread if none of its lines has this much of it.
+_MOST = 0.6
+#: A call is no specific cause if this much of it is other phases or a network's work.
+_MIXED = 0.15
+_CHEAP_CALLS = re.compile(r"(math|random)\.\w+|abs|min|max|len|int|float|round|append")
+
+Site = tuple[str, int]
+
+
+def _sites(trail: Trail) -> list[Site]:
+    """Innermost first."""
+    return [(trail.file, trail.line), *((caller.file, caller.line) for caller in trail.via)]
+
+
+class Blame:
+    """Knows what each of the user's calling lines leads to, from all the trails of a run."""
+
+    def __init__(self, trails: Trails) -> None:
+        self._inner_ns: defaultdict[Site, Counter[Site]] = defaultdict(Counter)
+        self._phase_ns: defaultdict[Site, Counter[str]] = defaultdict(Counter)  # but for a network's work
+        self._cheap_ns: Counter[Site] = Counter()
+        for trail, time_ns in trails:
+            sites = _sites(trail)
+            for inner, outer in zip(sites, sites[1:], strict=False):
+                self._inner_ns[outer][inner] += time_ns
+                self._cheap_ns[outer] += time_ns * _is_cheap(trail)
+                if not any(map(THE_WORK.search, trail.calls[:1])):
+                    self._phase_ns[outer][trail.phase] += time_ns
+
+    def line_to_change(self, trail: Trail) -> Trail:
+        """`trail`, or if a caller is to blame, the trail of that line. It then calls a function of the user's."""
+        blamed = trail
+        called = trail.function
+        for depth, caller in enumerate(trail.via):
+            site = (caller.file, caller.line)
+            inner_ns = self._inner_ns[site]
+            if self._phase_ns[site][trail.phase] < (1 - _MIXED) * inner_ns.total():
+                break
+            is_spread = max(inner_ns.values()) < _MOST * inner_ns.total()
+            is_often = caller.repeats and self._cheap_ns[site] > _MOST * inner_ns.total()
+            if is_spread or is_often:
+                blamed = trail._replace(
+                    file=caller.file,
+                    line=caller.line,
+                    function=caller.function,
+                    source=caller.source,
+                    calls=(called,),
+                    via=trail.via[depth + 1 :],
+                )
+            called = caller.function
+        return blamed
+
+
+def _is_cheap(trail: Trail) -> bool:
+    """Whether one pass through the line surely takes next to no time."""
+    has_own_loop = re.search(r"\b(for|while)\b", trail.source)
+    return not trail.waiting and not has_own_loop and all(map(_CHEAP_CALLS.fullmatch, trail.calls))
