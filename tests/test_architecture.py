@@ -14,7 +14,7 @@ from tests.planted import ROOT, python
 
 PACKAGE = ROOT / "rlprof_tracking"
 CORE = {"records", "analysis", "measure", "trackers", "report"}
-FEATURES = ("saved_logs", "placement", "sweep", "accounting", "doctor")
+FEATURES = ("saved_logs", "placement", "sweep", "accounting", "doctor", "switches")
 MAY_IMPORT = {
     "records": set(),
     "analysis": {"records"},

@@ -15,6 +15,8 @@ from rlprof_tracking.records.window import HIST_BINS_PER_OCTAVE, Window, add_win
 _ROUNDING = 1e-4
 #: From this idle fraction on, what holds a GPU back matters more than what takes longest.
 _IDLE_GPU_PCT = 25.0
+#: Warm-up does not grow with the run, so it is the bottleneck only if it is this much of all the time.
+_MOSTLY_WARMUP = 0.6
 
 
 def figures(ranks: Sequence[Window], meta: RunMeta) -> dict[str, Any]:
@@ -122,10 +124,14 @@ def _phases(window: Window, util: float | None, on_gpu: bool, to_ms: float) -> d
     if parts and (forward := time_ms["update"] - sum(parts.values())) > _ROUNDING * time_ms["update"]:
         phases.stats["update"]["parts"] = {"forward": forward, **parts}
     goes_by_waste = on_gpu and util is not None and 100 - util >= _IDLE_GPU_PCT
+    ranked = phases
+    if 0 < time_ms.get("warmup", 0) < _MOSTLY_WARMUP * sum(time_ms.values()):
+        lasting_ms = {name: ms for name, ms in time_ms.items() if name != "warmup"}
+        ranked = phase_statistics(lasting_ms, by_phase.util_pct, by_phase.joint_util_pct)
     result = {
-        "bottleneck_phase": phases.bottleneck if goes_by_waste else phases.slowest,
-        "bottleneck_basis": phases.basis if goes_by_waste else "time",
-        "slowest_phase": phases.slowest,
+        "bottleneck_phase": ranked.bottleneck if goes_by_waste else ranked.slowest,
+        "bottleneck_basis": ranked.basis if goes_by_waste else "time",
+        "slowest_phase": ranked.slowest,
         "phase_stats": phases.stats,
     }
     if by_phase.joint_error_pct is not None and by_phase.joint_error_pct <= MAX_ERROR_PCT:

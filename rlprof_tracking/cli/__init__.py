@@ -19,6 +19,7 @@ from rlprof_tracking.report.text import printable
 
 _COMMON = {
     "run": "profile an unmodified training script",
+    "try": "measure what torch's switches gain in a script",
     "report": "show a stored run and rebuild its report",
     "compare": "say which setting is faster, and which learns cheaper",
     "sweep": "run a script with each combination of settings",

@@ -24,7 +24,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("script", nargs=argparse.REMAINDER, help="a Python script and its arguments")
 
 
-def execute(args: argparse.Namespace) -> int:
+def script_words(args: argparse.Namespace) -> tuple[list[str], bool]:
+    """The script or module with its arguments, and whether it is a module. Its folder is put on `sys.path`."""
     is_module = args.module is not None
     # argparse hands a "--" among the module's arguments, and all after it, to the positional.
     words = [*args.module, *args.script] if is_module else args.script[args.script[:1] == ["--"] :]
@@ -40,13 +41,17 @@ def execute(args: argparse.Namespace) -> int:
     if not is_module and not Path(target).is_file():
         hint = "; give the script itself, without the interpreter" if Path(target).name.startswith("python") else ""
         raise ValueError(f"there is no script {target!r}{hint}")
+    return words, is_module
 
+
+def execute(args: argparse.Namespace) -> int:
+    words, is_module = script_words(args)
     launch = Launch(profiler_options(args), [sys.executable, "-m", "rlprof_tracking", *sys.argv[1:]])
     launch.install()
     sys.argv = words
     failure: BaseException | None = None
     try:
-        _run_as_main(target, is_module)
+        _run_as_main(words[0], is_module)
     except BaseException as error:
         failure = error
         if isinstance(error, SystemExit):

@@ -30,7 +30,8 @@ _ADVICE_ON_POLICY = {
     "than $n_epochs saves more.",
 }
 _ADVICE_A2C = {
-    "few_envs": "Use make_vec_env(..., n_envs=$more) instead of $n_envs.",
+    "few_envs": "Use make_vec_env(..., n_envs=$more) instead of $n_envs. That also makes each batch $factor times as "
+    "large.",
     "small_batches": "Use $factor times as many envs, or n_steps=$n_steps_scaled instead of $n_steps, for batches of "
     "$larger instead of $rows.",
 }

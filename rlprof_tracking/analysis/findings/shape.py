@@ -63,7 +63,8 @@ def _arithmetic_pct(run: Steady, stage: str) -> float:
         util_pct = run.phase(phase).get("avg_util_pct") or run.figures.get("avg_gpu_util_pct")
         return run.share_pct(phase) * (100 if util_pct is None else util_pct) / 100
     passes = _WITH_BACKWARD if stage == LEARNING else 1
-    return _run_pct(run, stage, passes * _arithmetic_ns(_rounds(run, stage)))
+    with_a_core = max(1 - (run.figures["cpu_contention_pct"] or 0) / 100, 0.1)
+    return _run_pct(run, stage, passes * _arithmetic_ns(_rounds(run, stage)) / with_a_core)
 
 
 def _promise(run: Steady, saved_pct: float) -> float | None:
