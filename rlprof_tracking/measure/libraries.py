@@ -60,4 +60,4 @@ def training_packages() -> frozenset[str]:
 
 def class_names(value: object) -> list[str]:
     """Those of its class and of that class's bases, as "package.Class"."""
-    return [f"{cls.__module__.partition('.')[0]}.{cls.__name__}" for cls in type(value).__mro__]
+    return [f"{str(cls.__module__).partition('.')[0]}.{cls.__name__}" for cls in type(value).__mro__]

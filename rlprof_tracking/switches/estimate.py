@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import math
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -74,7 +74,7 @@ def _round_of_each(turns: Sequence[Turn]) -> list[int]:
     return [min(turn.round, last - is_short) for turn in turns]
 
 
-def is_gain(result: dict[str, Any]) -> bool:
+def is_gain(result: Mapping[str, Any]) -> bool:
     return bool(result["beyond_noise"]) and result["speedup"] > 1
 
 

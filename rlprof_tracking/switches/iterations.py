@@ -88,12 +88,17 @@ class Iterations:
         """Envs are looked for among all objects, since few scripts say where they keep theirs."""
         was_frozen = gc.get_freeze_count() > 0
         gc.unfreeze()
-        one_of_each = {type(item): item for item in gc.get_objects()}
+        everything = gc.get_objects()
         if was_frozen:
             gc.freeze()
-        for cls, item in one_of_each.items():
-            if any("step" in vars(base) for base in cls.__mro__) and not _ENV_CLASSES.isdisjoint(class_names(item)):
-                self._has_env |= self._patches.function(cls.step, self._env_step)
+        one_of_each = {type(item): item for item in everything}
+        classes = {cls for cls, item in one_of_each.items() if not _ENV_CLASSES.isdisjoint(class_names(item))}
+        for cls in classes:
+            self._has_env |= self._patches.function(cls.step, self._env_step)
+        # A profiler in the script patches single envs, and a patch for an object comes before one for its class.
+        for env in everything:
+            if type(env) in classes:
+                self._patches.method(env, "step", self._env_step)
         self._found.model = _learning_model()
 
     def _step_again_on_error(self, original: Original, /, *args: Any, **kwargs: Any) -> Any:

@@ -58,7 +58,7 @@ class Scratch:
         self._patch_all()
         # Patches end at a fork, and a child may save too.
         os.register_at_fork(after_in_child=self._patch_all)
-        builtins.open = functools.partial(self._open, builtins.open)  # type: ignore[assignment]
+        builtins.open = functools.partial(self._open, builtins.open)
         os.replace = functools.partial(self._rename, os.replace)
         os.rename = functools.partial(self._rename, os.rename)
 

@@ -1,6 +1,6 @@
 """The trial's process: it runs the script, flips the switches between its iterations, and then kills itself.
 
-    python -m rlprof_tracking.switches.trial FOLDER SECONDS (SCRIPT | -m MODULE) ...
+python -m rlprof_tracking.switches.trial FOLDER SECONDS (SCRIPT | -m MODULE) ...
 """
 
 from __future__ import annotations

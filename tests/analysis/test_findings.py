@@ -48,7 +48,7 @@ def check(found, name, subject, evidence, speedup, *phrases):
     """`found` is this one finding."""
     assert ids(found) == [name]
     (finding,) = found
-    assert set(finding) == {"id", "subject", "evidence", "advice", "max_speedup", "line", "fix"}
+    assert set(finding) == {"id", "subject", "evidence", "advice", "max_speedup", "line", "fix", "effect"}
     assert finding["subject"] == subject
     assert finding["evidence"] == pytest.approx(evidence)
     assert finding["max_speedup"] == (None if speedup is None else pytest.approx(speedup))

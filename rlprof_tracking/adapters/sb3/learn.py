@@ -26,8 +26,8 @@ _ADVICE = {
 _ADVICE_ON_POLICY = {
     "few_envs": "Use make_vec_env(..., n_envs=$more) instead of $n_envs, with n_steps=$fewer_steps instead of $n_steps "
     "so that a rollout keeps its size.",
-    "small_batches": "Set batch_size=$larger instead of $rows, for $factor times fewer gradient steps. A lower n_epochs "
-    "than $n_epochs saves more.",
+    "small_batches": "Set batch_size=$larger instead of $rows, for $factor times fewer gradient steps. A lower "
+    "n_epochs than $n_epochs saves more.",
 }
 _ADVICE_A2C = {
     "few_envs": "Use make_vec_env(..., n_envs=$more) instead of $n_envs. That also makes each batch $factor times as "

@@ -26,7 +26,10 @@ def find(meta: RunMeta, history: History) -> list[dict[str, Any]]:
     ranks = history.steady_totals(meta.framework)
     run = Steady(meta, figures(ranks, meta), ranks, history.steady_series(meta.framework))
     findings = [
-        finding for module in (env, loop, shape, roles, trends, hardware) for rule in module.RULES for finding in rule(run)
+        finding
+        for module in (env, loop, shape, roles, trends, hardware)
+        for rule in module.RULES
+        for finding in rule(run)
     ]
     ranked = sorted(with_lines(run, findings), key=lambda finding: -finding.worth)
     return [finding.as_dict() for finding in ranked]

@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import re
 from collections import Counter, defaultdict
+from itertools import pairwise
 
 from rlprof_tracking.analysis.hotspots import Trails
 from rlprof_tracking.records.trails import Trail
@@ -36,7 +37,7 @@ class Blame:
         self._cheap_ns: Counter[Site] = Counter()
         for trail, time_ns in trails:
             sites = _sites(trail)
-            for inner, outer in zip(sites, sites[1:], strict=False):
+            for inner, outer in pairwise(sites):
                 self._inner_ns[outer][inner] += time_ns
                 self._cheap_ns[outer] += time_ns * _is_cheap(trail)
                 if not any(map(THE_WORK.search, trail.calls[:1])):

@@ -95,7 +95,9 @@ def few_envs(run: Steady) -> Iterator[Finding]:
     if saved_pct < _LEAST_PCT or run.share_pct("inference") < _LEAST_PCT / 2:
         return
     envs = "1 env" if n_envs == 1 else f"{n_envs} envs"
-    seen = f"The policy is called for {envs} at a time, and inference takes {run.share_pct('inference'):.0f} % of the run."
+    seen = (
+        f"The policy is called for {envs} at a time, and inference takes {run.share_pct('inference'):.0f} % of the run."
+    )
     n_steps = run.meta.settings.get("n_steps")
     fix = run.advice(
         "few_envs",
@@ -202,7 +204,9 @@ def unbatched_learning(run: Steady) -> Iterator[Finding]:
     # The loop also holds what is done with each result, and with gradients, each call has a backward pass of its own.
     parts = run.parts_pct("update")
     is_with_gradients = learning.batch_rows * 2 > learning.rows and learning.batch_rows <= 2 * learning.rows
-    update_pct = run.share_pct("update") - parts.get("optimizer", 0) - (0 if is_with_gradients else parts.get("backward", 0))
+    update_pct = (
+        run.share_pct("update") - parts.get("optimizer", 0) - (0 if is_with_gradients else parts.get("backward", 0))
+    )
     saved_pct = update_pct * looped_ns / max(learning.network_ns, 1) * (1 - 1 / calls)
     if min(saved_pct, 4 * _run_pct(run, LEARNING, looped_ns)) < _LEAST_PCT / 2:
         return
@@ -237,7 +241,7 @@ def rereads_sequence(run: Steady) -> Iterator[Finding]:
     for stage in (ACTING, LEARNING):
         line, reread_ns = _worst_line(run, stage, shape.REREAD)
         if share >= _LEAST_PCT and reread_ns > 0.25 * _rounds(run, stage).network_ns:
-            seen = f"For each new token the network reads the whole sequence again{_at(line)}; {phase} takes {share:.0f} %."
+            seen = f"Each new token rereads the whole sequence{_at(line)}, and {phase} takes {share:.0f} % of the run."
             fix = (
                 "Pass only the newest token, with a cache of keys and values (use_cache=True and past_key_values in "
                 "Transformers), or with the hidden state of a recurrent network."

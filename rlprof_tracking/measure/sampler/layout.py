@@ -22,6 +22,7 @@ _BUFFER = re.compile(r"buf|replay|memory|storage", re.IGNORECASE)
 _OPTIMIZER = re.compile(r"optim|opt$|scaler", re.IGNORECASE)
 _WITHOUT_GRADIENTS = frozenset(("no_grad", "inference_mode"))
 _CHOOSING = frozenset(("multinomial", "sample", "argmax", "topk"))
+_LEARNING = frozenset(("backward", "loss", "update", "learn", "train_step"))
 #: A loop of at most so many statements is there to repeat them, unlike a training loop.
 _SHORT_LOOP = 3
 _AFTER_UPDATE = re.compile(r"target|polyak|parameters|state_dict|sched", re.IGNORECASE)
@@ -46,8 +47,9 @@ def generating_lines(tree: ast.Module) -> dict[int, str]:
             loops = [inner for inner in ast.walk(node) if isinstance(inner, (ast.For, ast.While))]
             if any(_CHOOSING.intersection(_words(loop)) for loop in loops):
                 phases.update(dict.fromkeys(_lines(node), _generation_or_inference(node)))
-        elif isinstance(node, (ast.For, ast.While)) and _CHOOSING.intersection(words := _words(node)):
-            if "backward" not in words and any(map(_is_without_gradients, node.body)):
+        elif isinstance(node, (ast.For, ast.While)) and any(map(_is_without_gradients, node.body)):
+            words = _words(node)
+            if _CHOOSING.intersection(words) and _LEARNING.isdisjoint(words):
                 phases.update(dict.fromkeys(_lines(node), _generation_or_inference(node)))
     return phases
 
@@ -78,7 +80,10 @@ def lines_in_short_loops(lines: Sequence[str]) -> frozenset[int]:
     for node in ast.walk(parse(lines)):
         if isinstance(node, (ast.ListComp, ast.SetComp, ast.DictComp, ast.GeneratorExp)):
             found.update(_lines(node))
-        elif isinstance(node, ast.For) and sum(isinstance(inner, ast.stmt) for inner in ast.walk(node)) <= _SHORT_LOOP + 1:
+        elif (
+            isinstance(node, ast.For)
+            and sum(isinstance(inner, ast.stmt) for inner in ast.walk(node)) <= _SHORT_LOOP + 1
+        ):
             found.update(_lines(node)[1:])
     return frozenset(found)
 

@@ -28,7 +28,7 @@ class LargeArrays:
         arrays = sys.modules["jax"].live_arrays()
         if len(arrays) > _MAX_ARRAYS:
             return 0
-        sizes = {}
+        sizes: dict[object, int] = {}
         for array in arrays:
             if array.size * array.dtype.itemsize >= _LARGE_BYTES and len(array.devices()) == 1:
                 kind = (array.shape, array.dtype)

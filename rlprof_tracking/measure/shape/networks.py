@@ -123,7 +123,9 @@ class NetworkCalls:
         """Plain ones only, since a subclass could run any code. Also those one level down in a container."""
         found = []
         for value in values:
-            inner = dict.values(value) if isinstance(value, dict) else value if type(value) in (tuple, list) else [value]
+            inner = (
+                dict.values(value) if isinstance(value, dict) else value if type(value) in (tuple, list) else [value]
+            )
             found += [item for item in inner if type(item) is self._torch.Tensor and not item.is_nested]
         return found
 

@@ -1,0 +1,105 @@
+"""The benchmark's slow scripts get their findings, and with the remedy, get them no more."""
+
+import functools
+from pathlib import Path
+
+import jax
+import numpy as np
+import pytest
+import torch
+from stable_baselines3.common.callbacks import CheckpointCallback
+
+from benchmarks import slow_scripts
+from benchmarks.slow_scripts import CASES, Pace
+from rlprof_tracking import Profiler
+from tests.planted import findings, real_clock, same_weights, shares, small_ppo
+
+SHAPE = {
+    "few_envs", "small_batches", "unbatched_inference", "distribution_checks", "repeated_forward", "rereads_sequence",
+    "copied_argument",
+}  # fmt: skip
+
+
+@pytest.fixture(autouse=True)
+def _checks_as_they_were(monkeypatch):
+    monkeypatch.setattr(torch.distributions.Distribution, "_validate_args", True)
+
+
+def profiled(train, seconds=1.0, **settings):
+    with Profiler(trackers=[], verbose=0, interval_s=0.3) as prof:
+        train(Pace(seconds), **settings)
+    return prof.summary()
+
+
+def line_with(mark):
+    lines = Path(slow_scripts.__file__).read_text().splitlines()
+    return next(f"slow_scripts.py:{number}" for number, line in enumerate(lines, 1) if line.endswith(f"# {mark}"))
+
+
+@real_clock
+@pytest.mark.parametrize(
+    ("name", "words", "mark"),
+    [
+        ("ppo_minibatches", "batch_size=512 instead of 64", None),
+        ("dqn_batches", "batch_size=128 instead of 32, with train_freq=16 instead of 4", None),
+        ("loop_one_env", "16 envs at once instead of 1", None),
+        ("loop_step_a_sample", "32 samples instead of 1", None),
+        ("loop_env_by_env", "all 16 envs into one batch", "env by env"),
+        ("loop_sample_by_sample", "one batch", "one by one"),
+        ("loop_torso_twice", "keep the result", "the same input twice"),
+        ("rereads", "only the newest token", "all of it again"),
+        ("jax_copies", "donate_argnums", "the copy"),
+    ],
+)
+def test_a_slow_script_is_told_what_to_change(name, words, mark):
+    case = CASES[name]
+    summary = profiled(case.train, **case.slow)
+    finding = findings(summary)[case.finding]
+    assert words in finding["fix"]
+    assert not mark or finding["line"].endswith(line_with(mark))
+    if phase := {"rereads": "generation", "jax_copies": "buffer_add"}.get(name):
+        assert max(shares(summary).keys() - {"warmup"}, key=shares(summary).get) == phase
+
+
+@real_clock
+def test_the_call_that_simulates_for_show_is_blamed():
+    case = CASES["unseen_leaves"]
+    summary = profiled(case.train, **case.slow | {"n_steps": 32})
+    (finding,) = (finding for finding in summary["findings"] if "call of drift" in finding["fix"])
+    assert finding["line"].endswith(line_with("for show"))
+
+
+@real_clock
+def test_one_env_of_sb3_is_advised_in_its_own_words():
+    found = findings(profiled(slow_scripts.sb3, 2.0, n_steps=512, batch_size=256, n_epochs=2))
+    assert "make_vec_env(..., n_envs=16) instead of 1, with n_steps=32 instead of 512" in found["few_envs"]["fix"]
+    assert "set_default_validate_args(False)" in found["distribution_checks"]["fix"]
+
+
+@pytest.mark.parametrize(
+    "train",
+    [
+        functools.partial(slow_scripts.sb3, n_envs=8, n_steps=128, batch_size=256, checks=False),
+        functools.partial(slow_scripts.sb3, algorithm="SAC", env="Pendulum-v1", n_envs=8, checks=False),
+        functools.partial(slow_scripts.sb3, algorithm="A2C", n_envs=16, checks=False),
+        slow_scripts.loop,
+        functools.partial(slow_scripts.loop, horizon=32, batch=128),
+        functools.partial(slow_scripts.language_model, keeps_state=True),
+        functools.partial(slow_scripts.jax_replay, donates=True),
+    ],
+)
+def test_a_run_that_is_set_up_well_gets_none_of_them(train):
+    assert SHAPE.isdisjoint(findings(profiled(train)))
+
+
+def test_saving_and_logging_less_often_leave_the_same_weights():
+    often = small_ppo("CartPole-v1", tensorboard_log="board").learn(192, CheckpointCallback(16, "saved"))
+    assert same_weights(often.policy, small_ppo("CartPole-v1").learn(192, log_interval=None).policy)
+
+
+def test_donating_leaves_the_same_numbers():
+    def filled(**options):
+        insert = jax.jit(lambda table, at: table.at[at].set(jax.numpy.sin(table.sum() + at)), **options)
+        return functools.reduce(insert, range(20), jax.numpy.zeros(8))
+
+    assert np.array_equal(filled(), filled(donate_argnums=0))
