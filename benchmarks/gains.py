@@ -19,7 +19,8 @@ from typing import Any
 
 import slow_scripts
 
-from rlprof_tracking import Profiler, load_run
+from rlprof_tracking import load_run
+from rlprof_tracking.sb3 import ProfilerCallback
 
 _CLOSE = 0.25
 
@@ -59,11 +60,13 @@ def follow_advice(seconds: float, pace_name: str) -> None:
     first_pace = None
     while True:
         pace = slow_scripts.Pace(seconds)
-        with tempfile.TemporaryDirectory() as folder, Profiler(log_dir=folder, trackers=[], verbose=0) as profiler:
-            slow_scripts.sb3(pace, **settings)
+        with tempfile.TemporaryDirectory() as folder:
+            profiler = ProfilerCallback(log_dir=folder, trackers=[], verbose=0)
+            slow_scripts.sb3(pace, callbacks=[profiler], **settings)
+            summary = profiler.summary()
         first_pace = first_pace or pace.result()[pace_name]
         print(f"{pace.result()[pace_name] / first_pace:.2f}x with {settings}", flush=True)
-        findings = [finding for finding in profiler.summary()["findings"] if finding["id"] != "starved"]
+        findings = [finding for finding in summary["findings"] if finding["id"] != "starved"]
         if not findings:
             return
         fix = findings[0]["fix"].partition(". ")[0]

@@ -54,11 +54,13 @@ def sb3(pace: Pace, algorithm: str = "PPO", env: Any = "CartPole-v1", n_envs: in
         def _on_step(self) -> bool:
             return self.goes_on
 
-    if algorithm == "PPO":
-        pace.goes_on(0)
+    pace.goes_on(0)
     Distribution.set_default_validate_args(settings.pop("checks", True))
+    callbacks = [Stop(), *settings.pop("callbacks", ())]
+    if algorithm == "DQN":
+        settings["exploration_initial_eps"] = 0.05  # as for most of a training
     model = getattr(stable_baselines3, algorithm)("MlpPolicy", make_vec_env(env, n_envs), device="cpu", **settings)
-    model.learn(10**9, callback=Stop())
+    model.learn(10**9, callback=callbacks)
 
 
 class Agent(nn.Module):

@@ -39,6 +39,10 @@ _LOGGER = {
     "process_env_step?": Span("logging", counted=False),
     "log": Span("logging"),
 }
+_ADVICE = {
+    "few_envs": "Set num_envs=$more instead of $n_envs, and num_steps_per_env=$fewer_steps instead of $n_steps.",
+    "small_batches": "Divide num_mini_batches by $factor, for minibatches of $larger instead of $rows.",
+}
 
 
 def _attach(host: Host, module: ModuleType) -> None:
@@ -50,6 +54,7 @@ def _begin(hooks: Hooks, runner: Any, iterations: int, *_: object, **__: object)
     others = {"seed": runner.cfg.get("seed"), "n_steps": runner.cfg.get("num_steps_per_env")}
     loop = Loop(
         "rsl_rl",
+        advice=_ADVICE,
         device=runner.device,
         settings=settings_of(runner.alg, runner.alg, _SETTINGS, **others),
         writers=lambda: [getattr(logger, "writer", None)],

@@ -18,6 +18,11 @@ _AGENT = {
 }
 _UPDATE = Span("update", updates=1)
 _SAMPLE = Span("buffer_sample", within=("update",))
+_ADVICE = {
+    "few_envs": "Wrap a vector env with num_envs=$more instead of $n_envs, and divide rollouts by $factor.",
+    "small_batches": "Divide mini_batches by $factor, or off policy multiply batch_size by it and update as many times "
+    "less often, for batches of $larger instead of $rows.",
+}
 
 
 def _attach(host: Host, trainers: ModuleType) -> None:
@@ -34,6 +39,7 @@ def _begin(hooks: Hooks, trainer: Any) -> Training:
     is_jax = hasattr(first.device, "platform")
     loop = Loop(
         "skrl",
+        advice=_ADVICE,
         device=None if is_jax else first.device,
         settings=settings_of(first, first.cfg, _SETTINGS, buffer_size=buffer_size),
         writers=lambda: [getattr(agent, "writer", None) for agent in agents],

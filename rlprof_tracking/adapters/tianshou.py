@@ -32,6 +32,11 @@ _COLLECTOR = {
     "buffer.hasnull?": Span("collector", "nan_check", within=("collector",)),
     "buffer.sample": Span("buffer_sample", within=("update",)),
 }
+_ADVICE = {
+    "few_envs": "Give the training Collector a vector env of $more envs instead of $n_envs.",
+    "small_batches": "Set batch_size=$larger instead of $rows, and off policy divide the gradient steps for each sample "
+    "by $factor.",
+}
 
 
 def _attach(host: Host, module: ModuleType) -> None:
@@ -47,6 +52,7 @@ def _begin(hooks: Hooks, trainer: Any, *_: object, **__: object) -> Training:
     training = Training(hooks)
     loop = Loop(
         "tianshou",
+        advice=_ADVICE,
         device=device,
         settings=settings_of(algorithm, params, _SETTINGS, buffer_size=collector and collector.buffer.maxsize),
         writers=lambda: [getattr(params.logger, "writer", None)],

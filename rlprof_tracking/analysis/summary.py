@@ -11,6 +11,7 @@ from rlprof_tracking.analysis.gpu_phases import trace_report
 from rlprof_tracking.analysis.history import History
 from rlprof_tracking.analysis.hotspots import hotspots, stalls
 from rlprof_tracking.analysis.returns import episode_return, to_target
+from rlprof_tracking.analysis.shape import shape_report
 from rlprof_tracking.analysis.verdict import verdict
 from rlprof_tracking.records.meta import FORMAT_VERSION, RunMeta
 from rlprof_tracking.records.window import add_windows
@@ -42,6 +43,8 @@ def summarise(meta: RunMeta, history: History) -> dict[str, Any]:
         summary["roles"][name]["hotspots"] = hotspots(role)
     if any(window.gpu_trace for window in ranks):
         summary["gpu_trace"] = trace_report(add_windows(ranks))
+    if ranks[0].shape:
+        summary["shape"] = shape_report(ranks[0])
     if meta.budget:
         summary["budget"] = budget_report(ranks, steady, meta)
     summary.update(

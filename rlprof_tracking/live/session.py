@@ -127,6 +127,7 @@ class Session:
             shape = Shape(self.stopwatch, experience.age_s, faults)
             self.meter.add_probes(self._hotspots, shape)
             self.stopwatch.tasks.append(shape.follow)
+            self.meter.on_warm.append(shape.hurry)
         if options.gpu_trace:
             self._add_tracer()
         if not experience.age_s:

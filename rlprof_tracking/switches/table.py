@@ -88,7 +88,9 @@ def _optimizer_option(found: Found, option: str) -> Offer | None:
 
     @contextlib.contextmanager
     def turned_on() -> Iterator[None]:
-        before: list[dict[str, Any]] = [{name: group[name] for name in ("foreach", "fused") if name in group} for group in groups]
+        before: list[dict[str, Any]] = [
+            {name: group[name] for name in ("foreach", "fused") if name in group} for group in groups
+        ]
         for group, options in zip(groups, before, strict=True):
             group.update({name: name == option for name in options})
         _place_step_counts(found)

@@ -9,10 +9,12 @@ import pytest
 import torch
 from stable_baselines3.common.callbacks import CheckpointCallback
 
+import rlprof_tracking.adapters  # noqa: F401  (which registers them)
 from benchmarks import slow_scripts
 from benchmarks.slow_scripts import CASES, Pace
-from rlprof_tracking import Profiler
-from tests.planted import findings, real_clock, same_weights, shares, small_ppo
+from rlprof_tracking.live.launch import Launch
+from rlprof_tracking.live.options import overrides
+from tests.planted import findings, only_run, real_clock, same_weights, shares, small_ppo
 
 SHAPE = {
     "few_envs", "small_batches", "unbatched_inference", "distribution_checks", "repeated_forward", "rereads_sequence",
@@ -26,9 +28,15 @@ def _checks_as_they_were(monkeypatch):
 
 
 def profiled(train, seconds=1.0, **settings):
-    with Profiler(trackers=[], verbose=0, interval_s=0.3) as prof:
+    """As `rlprof run` does, without the seconds that a new process takes to import torch."""
+    launch = Launch({"trackers": [], "verbose": 0, "interval_s": 0.3})
+    launch.install()
+    try:
         train(Pace(seconds), **settings)
-    return prof.summary()
+    finally:
+        launch.end(None)
+        overrides.clear()
+    return only_run().summary()
 
 
 def line_with(mark):
@@ -89,7 +97,9 @@ def test_one_env_of_sb3_is_advised_in_its_own_words():
     ],
 )
 def test_a_run_that_is_set_up_well_gets_none_of_them(train):
-    assert SHAPE.isdisjoint(findings(profiled(train)))
+    summary = profiled(train)
+    assert summary["warmup_ms"] < summary["total_time_ms"] - 500
+    assert SHAPE.isdisjoint(findings(summary))
 
 
 def test_saving_and_logging_less_often_leave_the_same_weights():

@@ -55,10 +55,10 @@ def test_a_released_finding_keeps_its_id_and_quotes_the_cause():
     run = window(env_step=(6000, 1000), layers={"Env": 6000}, fields={"trails": (slow,)})
     result = summary(run, env={"base_layers": ["Env"]})
     (finding,) = result["findings"]
-    assert (finding["id"], finding["line"], finding["max_speedup"]) == ("slow_env", "train.py:7", 2.5)
+    assert (finding["id"], finding["line"], finding["max_speedup"]) == ("slow_env", "train.py:7", 2)
     assert "takes 50 % of the run, at train.py:7 (`row = data[day]`). Turn the DataFrame" in finding["advice"]
     assert "mostly in train.py:7;" in result["verdict"]
-    assert "an estimated 2.5x faster" in result["verdict"]
+    assert "an estimated 2.0x faster" in result["verdict"]
 
 
 @pytest.mark.parametrize(

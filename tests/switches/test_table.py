@@ -19,7 +19,12 @@ def offer(name, model):
 
 
 def state():
-    return torch.no_grad, torch.distributions.Distribution._validate_args, gc.get_threshold(), torch.is_anomaly_enabled()
+    return (
+        torch.no_grad,
+        torch.distributions.Distribution._validate_args,
+        gc.get_threshold(),
+        torch.is_anomaly_enabled(),
+    )
 
 
 @pytest.mark.parametrize("name", [switch.name for switch in SWITCHES if switch.effect == "same_weights"])

@@ -97,7 +97,8 @@ def _is_on_policy(model: Any) -> bool:
 
 def _advice(model: Any) -> dict[str, str]:
     if not _is_on_policy(model):
-        return _ADVICE | _ADVICE_OFF_POLICY
+        has_fixed_ratio = model.gradient_steps > 0 and model.train_freq.unit.value == "step"
+        return _ADVICE | (_ADVICE_OFF_POLICY if has_fixed_ratio else {})
     return _ADVICE | (_ADVICE_ON_POLICY if hasattr(model, "n_epochs") else _ADVICE_A2C)
 
 

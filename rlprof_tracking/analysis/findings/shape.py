@@ -21,6 +21,8 @@ _MULTIPLY_NS = 0.035
 _OUTPUT_NS = 2.0
 #: A backward pass has twice the arithmetic of a forward pass.
 _WITH_BACKWARD = 3
+#: Of the bookkeeping around a call, as in a buffer or a vector env, about this much does not grow with the rows.
+_FIXED_SHARE = 0.8
 #: What memory takes to copy a byte, at best.
 _COPY_NS = 0.2
 #: Advice that changes learning must save this share of the run. Other advice must save half of it.
@@ -30,6 +32,7 @@ _ADVISED_ENVS = 16
 _ENOUGH_ROWS = 200
 _LEAST_ROWS = 32
 _FEWEST_MINIBATCHES = 4
+_COUNTS = ("n_steps", "n_epochs", "train_freq", "gradient_steps")
 _RETURNS_ITS_ARGUMENT = re.compile(r"([\w.]+)\b.*=.*\(.*\b\1\b")
 
 
@@ -85,13 +88,11 @@ def _at(line: str | None) -> str:
 def few_envs(run: Steady) -> Iterator[Finding]:
     acting = _rounds(run, ACTING)
     n_envs = run.meta.env.get("n_envs") or 1
-    if not acting.calls or not _count(run, LEARNING) or max(n_envs, acting.rows / acting.calls) >= _ENOUGH_ENVS:
+    rows = acting.rows / max(acting.calls, 1)  # more than the envs, if each has several agents
+    if not acting.rounds or not _count(run, LEARNING) or max(n_envs, rows) >= _ENOUGH_ENVS:
         return
-    # All that the loop does around a step is paid once for each call of the env, however many envs that steps.
-    per_call_pct = run.share_pct("inference") - _arithmetic_pct(run, ACTING)
-    per_call_pct += (run.share_pct("buffer_add") + run.share_pct("other")) / 2
     factor = math.ceil(_ADVISED_ENVS / n_envs)
-    saved_pct = per_call_pct * (1 - 1 / factor)
+    saved_pct = _per_env_call_pct(run) * (1 - 1 / factor)
     if saved_pct < _LEAST_PCT or run.share_pct("inference") < _LEAST_PCT / 2:
         return
     envs = "1 env" if n_envs == 1 else f"{n_envs} envs"
@@ -113,9 +114,25 @@ def few_envs(run: Steady) -> Iterator[Finding]:
     yield Finding("few_envs", "inference", evidence, seen, fix, _promise(run, saved_pct), at_stake_pct=saved_pct)
 
 
+def _per_env_call_pct(run: Steady) -> float:
+    """What is paid once for each call of the env, however many envs that steps."""
+    layers = run.figures.get("env", {}).get("wrappers", ())
+    vector_pct = sum(layer["overhead_pct"] for layer in layers if layer["name"] == run.meta.env.get("vector_layer"))
+    around_pct = run.share_pct("buffer_add") + run.share_pct("other") + run.share_pct("env_step") * vector_pct / 100
+    result = run.share_pct("inference") - _arithmetic_pct(run, ACTING) + _FIXED_SHARE * around_pct
+    if run.meta.settings.get("algorithm") == "A2C":  # it makes one gradient step of whatever a rollout holds
+        result += _per_gradient_step_pct(run)
+    return result
+
+
+def _per_gradient_step_pct(run: Steady) -> float:
+    """What is paid once for each gradient step, however large its batch."""
+    return run.share_pct("update") - _arithmetic_pct(run, LEARNING) + _FIXED_SHARE * run.share_pct("buffer_sample")
+
+
 def _scaled_settings(run: Steady, factor: int) -> dict[str, int]:
-    """For advice: each setting that is a count, as `$name` and as `$name_scaled`."""
-    counts = {name: value for name, value in run.meta.settings.items() if type(value) is int and name != "n_envs"}
+    """For advice: the framework's counts, as `$name` and as `$name_scaled`."""
+    counts = {name: value for name, value in run.meta.settings.items() if name in _COUNTS and type(value) is int}
     return {**counts, **{f"{name}_scaled": value * factor if value > 0 else value for name, value in counts.items()}}
 
 
@@ -130,8 +147,7 @@ def small_batches(run: Steady) -> Iterator[Finding]:
     if rows >= _ENOUGH_ROWS and rows > (run.meta.env.get("n_envs") or 1):
         return
     factor = _batch_factor(rows, rollout)
-    per_step_pct = run.share_pct("update") - _arithmetic_pct(run, LEARNING) + run.share_pct("buffer_sample") / 2
-    saved_pct = per_step_pct * (1 - 1 / factor)
+    saved_pct = _per_gradient_step_pct(run) * (1 - 1 / factor)
     if saved_pct < _LEAST_PCT:
         return
     seen = (

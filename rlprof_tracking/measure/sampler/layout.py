@@ -22,7 +22,8 @@ _BUFFER = re.compile(r"buf|replay|memory|storage", re.IGNORECASE)
 _OPTIMIZER = re.compile(r"optim|opt$|scaler", re.IGNORECASE)
 _WITHOUT_GRADIENTS = frozenset(("no_grad", "inference_mode"))
 _CHOOSING = frozenset(("multinomial", "sample", "argmax", "topk"))
-_LEARNING = frozenset(("backward", "loss", "update", "learn", "train_step"))
+#: A loop with one of these does more than choose.
+_LEARNING = frozenset(("step", "backward", "loss", "update", "learn", "train_step"))
 #: A loop of at most so many statements is there to repeat them, unlike a training loop.
 _SHORT_LOOP = 3
 _AFTER_UPDATE = re.compile(r"target|polyak|parameters|state_dict|sched", re.IGNORECASE)

@@ -5,6 +5,7 @@ Between two looks nothing is patched, so the calls cost nothing.
 
 from __future__ import annotations
 
+import math
 import sys
 import time
 import weakref
@@ -108,6 +109,12 @@ class Shape(Probe):
         self.close()
         return False
 
+    def hurry(self) -> None:
+        """Look as often as at the start. Findings leave out what was seen in warm-up."""
+        if self._due_s < math.inf:
+            self._looks = 0
+            self._born_s = self._due_s = time.perf_counter()
+
     def _advance(self, entering: Section) -> bool:
         """Returns whether the look goes on."""
         stage = _stage_ended_by(entering)
@@ -170,7 +177,7 @@ class Shape(Probe):
         return int(np.count_nonzero(stepping[:-1] & ~stepping[1:]))
 
     def close(self) -> None:
-        self._due_s = float("inf")
+        self._due_s = math.inf
         if (look := self._look) is not None:
             look.patches.undo()
 

@@ -72,6 +72,13 @@ def test_calls_batches_and_gradient_steps_are_counted():
     assert window.peaks["layer_multiplies"] == 16 * 4 * 8
     assert window.peaks["kept_graphs"] <= 1
     assert not [key for key in window.shape if "@" in key]
+    assert only_run().summary()["shape"] == {
+        "network_calls_per_env_call": 1,
+        "acting_batch_size": 5,
+        "network_calls_per_gradient_step": 1,
+        "learning_batch_size": 16,
+        "gradient_steps_per_env_step": 20 / 30,
+    }
 
 
 @pytest.mark.parametrize(
@@ -84,7 +91,9 @@ def test_the_same_input_twice_is_seen_at_its_line(second_input, is_repeated):
         return net(x) + net(second_input(x))
 
     lines = shape.lines_with(measured(net, loss=loss).shape, LEARNING, shape.REPEATED)
-    assert [where.rpartition("/")[2] for where in lines] == [f"test_looks.py:{loss.__code__.co_firstlineno + 1}"] * is_repeated
+    assert [where.rpartition("/")[2] for where in lines] == [
+        f"test_looks.py:{loss.__code__.co_firstlineno + 1}"
+    ] * is_repeated
 
 
 def test_two_draws_of_dropout_are_no_repeat():
