@@ -149,6 +149,12 @@ def test_a_call_that_also_holds_a_network_or_another_phase_is_no_specific_cause(
     assert blamed(*spread, trail(3, 1000, via=(caller(20),), phase="inference")) == ["train.py:1", "train.py:2"]
 
 
+def test_a_call_that_is_all_of_acting_is_no_specific_cause():
+    spread = [trail(line, 1500, via=(caller(20),), phase="inference") for line in (1, 2, 3)]
+    assert blamed(*spread) == []
+    assert blamed(*spread, trail(4, 1500, phase="inference")) == ["train.py:20"]
+
+
 def test_the_gain_is_that_of_the_line_and_not_of_its_phase():
     trails = (trail(1, 2500, ("copy.deepcopy",), phase="eval"), trail(2, 1500, phase="eval"))
     (finding,) = findings(window(eval=(5000, 1), fields={"trails": trails}))

@@ -18,6 +18,8 @@ THE_WORK = re.compile(r"\.(forward|backward|step|step_wait|reset|predict|zero_gr
 _MOST = 0.6
 #: A call is no specific cause if this much of it is other phases or a network's work.
 _MIXED = 0.15
+#: Nor is a call that is all of one of these, such as `agent.act(observation)`.
+_NEEDED_PHASES = ("inference", "generation", "update", "buffer_add", "buffer_sample")
 _CHEAP_CALLS = re.compile(r"(math|random)\.\w+|abs|min|max|len|int|float|round|append")
 
 Site = tuple[str, int]
@@ -35,7 +37,9 @@ class Blame:
         self._inner_ns: defaultdict[Site, Counter[Site]] = defaultdict(Counter)
         self._phase_ns: defaultdict[Site, Counter[str]] = defaultdict(Counter)  # but for a network's work
         self._cheap_ns: Counter[Site] = Counter()
+        self._all_ns: Counter[str] = Counter()
         for trail, time_ns in trails:
+            self._all_ns[trail.phase] += time_ns
             sites = _sites(trail)
             for inner, outer in pairwise(sites):
                 self._inner_ns[outer][inner] += time_ns
@@ -50,7 +54,7 @@ class Blame:
         for depth, caller in enumerate(trail.via):
             site = (caller.file, caller.line)
             inner_ns = self._inner_ns[site]
-            if self._phase_ns[site][trail.phase] < (1 - _MIXED) * inner_ns.total():
+            if not self._is_specific(site, trail.phase):
                 break
             is_spread = max(inner_ns.values()) < _MOST * inner_ns.total()
             is_often = caller.repeats and self._cheap_ns[site] > _MOST * inner_ns.total()
@@ -65,6 +69,11 @@ class Blame:
                 )
             called = caller.function
         return blamed
+
+    def _is_specific(self, site: Site, phase: str) -> bool:
+        time_ns = self._phase_ns[site][phase]
+        is_the_phase = phase in _NEEDED_PHASES and time_ns > (1 - _MIXED) * self._all_ns[phase]
+        return time_ns >= (1 - _MIXED) * self._inner_ns[site].total() and not is_the_phase
 
 
 def _is_cheap(trail: Trail) -> bool:

@@ -143,8 +143,11 @@ def small_batches(run: Steady) -> Iterator[Finding]:
     if not learning.batches or not steps or not first.env_steps:
         return
     rows = _batch_size(run, learning)
+    n_envs = run.meta.env.get("n_envs") or 1
     rollout = first.env_steps / max(first.shape.get(shape.ROLLOUTS, 0), 1)
-    if rows >= _ENOUGH_ROWS and rows > (run.meta.env.get("n_envs") or 1):
+    if run.meta.framework == "sb3" and {"n_epochs", "n_steps"} <= run.meta.settings.keys():
+        rollout = n_envs * int(run.meta.settings["n_steps"])
+    if rows >= _ENOUGH_ROWS and rows > n_envs:
         return
     factor = _batch_factor(rows, rollout)
     saved_pct = _per_gradient_step_pct(run) * (1 - 1 / factor)

@@ -51,6 +51,7 @@ class _Round:
     results: set[object] = field(default_factory=set)
     multiplies: int = 0
     outputs: int = 0
+    graph: weakref.ref[GraphMark] | None = None
 
 
 class NetworkCalls:
@@ -136,18 +137,18 @@ class NetworkCalls:
         output = tensors[0]
         size = output.numel()
         inputs_each = 0
-        if isinstance(module, nn.Linear):
-            inputs_each = module.in_features
-            call.rows = size // max(module.out_features, 1)
-        elif isinstance(module, nn.modules.conv._ConvNd):
+        if isinstance(module, nn.modules.conv._ConvNd):
             inputs_each = module.in_channels // module.groups * self._torch.Size(module.kernel_size).numel()
             call.rows = len(output) if output.ndim > len(module.kernel_size) + 1 else 1
         elif isinstance(module, (nn.RNNBase, nn.RNNCellBase)):
             inputs_each = 4 * (module.input_size + module.hidden_size)
             call.rows = size // module.hidden_size
             call.is_recurrent = True
-        elif not call.rows and output.ndim:
-            call.rows = size // max(output.shape[-1], 1)
+        elif size and output.ndim:
+            call.rows = call.rows or size // output.shape[-1]
+            if not isinstance(module, nn.Embedding):  # a linear layer, attention, or somebody's own kind of either
+                matrices = [weights for weights in module._parameters.values() if getattr(weights, "ndim", 0) >= 2]
+                inputs_each = sum(weights.numel() for weights in matrices) // output.shape[-1]
         self._round.outputs += size
         self._round.multiplies += size * inputs_each
         self.largest_layer = max(self.largest_layer, size * inputs_each)
@@ -200,20 +201,22 @@ class NetworkCalls:
         if self._round.counts[call.module] > 1 or call.is_reread:
             call.where = _calling_line()
         self._round.calls.append(call)
-        if call.learns and self.graph is None:
+        if call.learns and self.graph is None and self._round.graph is None:
             self._mark_graph(result)
 
     def _mark_graph(self, result: Any) -> None:
         for tensor in self._tensors([result]):
             if tensor.grad_fn is not None:
                 mark = tensor.grad_fn.metadata["rlprof"] = GraphMark()
-                self.graph = weakref.ref(mark)
+                self._round.graph = weakref.ref(mark)
                 return
 
     def end_round(self, stage: str) -> Counter[str]:
         """Its amounts, as `Window.shape` holds them."""
         ended = self._round
         self._round = _Round()
+        if stage != ACTING:  # a graph that is made while acting is rightly kept until the update
+            self.graph = self.graph or ended.graph
         by_network: defaultdict[int, list[_Call]] = defaultdict(list)
         amounts: Counter[str] = Counter()
         for call in ended.calls:
