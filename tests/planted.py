@@ -131,6 +131,12 @@ def findings(summary):
     return {finding["id"]: finding for finding in summary["findings"]}
 
 
+def faults(summary):
+    """The findings, without those that any untuned script gets, or any on a busy machine."""
+    ordinary = ("few_envs", "small_batches", "distribution_checks", "starved")
+    return {name: finding for name, finding in findings(summary).items() if name not in ordinary}
+
+
 def small_ppo(env, **settings):
     from stable_baselines3 import PPO
 

@@ -38,7 +38,7 @@ _MAX_ROUNDS = 40
 _RISKS_FROM = 0.65
 
 
-class Trial:
+class _SwitchTrial:
     def __init__(self, folder: Path, seconds: float, words: list[str]) -> None:
         self._log = folder / LOG_NAME
         self._seconds = seconds
@@ -163,7 +163,7 @@ def main() -> NoReturn:
     hide_patches(PatchSet(liftable=False))
     Scratch(folder).install()
     sys.modules["__rlprof_main__"] = sys.modules["__main__"]  # the script takes that name
-    Trial(folder, float(sys.argv[2]), sys.argv[3:]).run()
+    _SwitchTrial(folder, float(sys.argv[2]), sys.argv[3:]).run()
 
 
 if __name__ == "__main__":

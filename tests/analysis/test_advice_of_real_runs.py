@@ -1,10 +1,10 @@
 """The benchmark's slow scripts get their findings, and with the remedy, get them no more."""
 
 import functools
+import json
+import shutil
 from pathlib import Path
 
-import jax
-import numpy as np
 import pytest
 import torch
 from stable_baselines3.common.callbacks import CheckpointCallback
@@ -14,7 +14,7 @@ from benchmarks import slow_scripts
 from benchmarks.slow_scripts import CASES, Pace
 from rlprof_tracking.live.launch import Launch
 from rlprof_tracking.live.options import overrides
-from tests.planted import findings, only_run, real_clock, same_weights, shares, small_ppo
+from tests.planted import findings, only_run, python, real_clock, same_weights, shares, small_ppo
 
 SHAPE = {
     "few_envs", "small_batches", "unbatched_inference", "distribution_checks", "repeated_forward", "rereads_sequence",
@@ -36,7 +36,9 @@ def profiled(train, seconds=1.0, **settings):
     finally:
         launch.end(None)
         overrides.clear()
-    return only_run().summary()
+    summary = only_run().summary()
+    shutil.rmtree("rlprof_runs")
+    return summary
 
 
 def line_with(mark):
@@ -56,7 +58,6 @@ def line_with(mark):
         ("loop_sample_by_sample", "one batch", "one by one"),
         ("loop_torso_twice", "keep the result", "the same input twice"),
         ("rereads", "only the newest token", "all of it again"),
-        ("jax_copies", "donate_argnums", "the copy"),
     ],
 )
 def test_a_slow_script_is_told_what_to_change(name, words, mark):
@@ -65,8 +66,7 @@ def test_a_slow_script_is_told_what_to_change(name, words, mark):
     finding = findings(summary)[case.finding]
     assert words in finding["fix"]
     assert not mark or finding["line"].endswith(line_with(mark))
-    if phase := {"rereads": "generation", "jax_copies": "buffer_add"}.get(name):
-        assert max(shares(summary).keys() - {"warmup"}, key=shares(summary).get) == phase
+    assert name != "rereads" or shares(summary)["generation"] > 2 * shares(summary)["update"]
 
 
 @real_clock
@@ -93,7 +93,6 @@ def test_one_env_of_sb3_is_advised_in_its_own_words():
         slow_scripts.loop,
         functools.partial(slow_scripts.loop, horizon=32, batch=128),
         functools.partial(slow_scripts.language_model, keeps_state=True),
-        functools.partial(slow_scripts.jax_replay, donates=True),
     ],
 )
 def test_a_run_that_is_set_up_well_gets_none_of_them(train):
@@ -107,9 +106,25 @@ def test_saving_and_logging_less_often_leave_the_same_weights():
     assert same_weights(often.policy, small_ppo("CartPole-v1").learn(192, log_interval=None).policy)
 
 
-def test_donating_leaves_the_same_numbers():
-    def filled(**options):
-        insert = jax.jit(lambda table, at: table.at[at].set(jax.numpy.sin(table.sum() + at)), **options)
-        return functools.reduce(insert, range(20), jax.numpy.zeros(8))
+# In a process of its own, since JAX's threads would make every later fork unsafe.
+IN_JAX = """
+import functools, json, jax
+from benchmarks import slow_scripts
+from tests.analysis.test_advice_of_real_runs import profiled
 
-    assert np.array_equal(filled(), filled(donate_argnums=0))
+def filled(**options):
+    insert = jax.jit(lambda table, at: table.at[at].set(jax.numpy.sin(table.sum() + at)), **options)
+    return functools.reduce(insert, range(20), jax.numpy.zeros(8)).tolist()
+
+summaries = [profiled(slow_scripts.jax_replay, donates=donates) for donates in (False, True)]
+print(json.dumps([*summaries, filled(), filled(donate_argnums=0)]))
+"""
+
+
+@real_clock
+def test_a_copied_jax_buffer_is_found_and_donating_it_leaves_the_same_numbers():
+    copying, donating, copied_numbers, donated_numbers = json.loads(python("-c", IN_JAX).stdout)
+    assert findings(copying)["copied_argument"]["line"].endswith(line_with("the copy"))
+    assert shares(copying)["buffer_add"] > shares(copying).get("update", 0)
+    assert SHAPE.isdisjoint(findings(donating))
+    assert copied_numbers == donated_numbers

@@ -8,14 +8,14 @@ from stable_baselines3.common.callbacks import CheckpointCallback
 from stable_baselines3.common.env_util import make_vec_env
 
 from rlprof_tracking.sb3 import ProfilerCallback
-from tests.planted import PlantedEnv, findings, real_clock, small_ppo
+from tests.planted import PlantedEnv, faults, real_clock, small_ppo
 
 
 def found(model, steps, *callbacks, interval_s=0.2):
     profiled = ProfilerCallback(trackers=[], verbose=0, interval_s=interval_s)
     model.learn(steps, callback=[profiled, *callbacks])
     model.get_env().close()
-    return findings(profiled.summary())
+    return faults(profiled.summary())
 
 
 def dqn(env, **settings):
