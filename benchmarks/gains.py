@@ -14,6 +14,7 @@ import re
 import subprocess
 import sys
 import tempfile
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
@@ -30,6 +31,14 @@ def run(*words: str) -> dict[str, float]:
     return json.loads(output.splitlines()[-1])
 
 
+def real_gain(name: str, seconds: str, pace: str) -> float:
+    """By CPU time the two run at once, so that whatever else the machine does slows both alike."""
+    commands = [(slow_scripts.__file__, name, seconds, *flags) for flags in ((), ("--fixed",))]
+    with ThreadPoolExecutor(2 if pace == "steps_per_cpu_s" else 1) as pool:
+        slow, fixed = pool.map(lambda words: run(*words)[pace], commands)
+    return fixed / slow
+
+
 def promise(name: str, seconds: str) -> dict[str, Any] | None:
     with tempfile.TemporaryDirectory() as folder:
         flags = ("--quiet", "--log-dir", folder, "--run-name", "slow")
@@ -43,8 +52,7 @@ def compare(names: list[str], seconds: str, pace: str) -> None:
     is_close = []
     for name in names:
         finding = promise(name, seconds)
-        slow = run(slow_scripts.__file__, name, seconds)[pace]
-        real = run(slow_scripts.__file__, name, seconds, "--fixed")[pace] / slow
+        real = real_gain(name, seconds, pace)
         promised = finding and finding["max_speedup"]
         if promised:
             is_close.append(abs(real / promised - 1) <= _CLOSE)

@@ -33,13 +33,13 @@ def test_a_run_that_is_set_up_well_gets_nothing():
 def test_few_envs():
     (finding,) = run(n_envs=2, inference_ms=4000)
     assert (finding["id"], finding["effect"]) == ("few_envs", "changes_learning")
-    assert finding["max_speedup"] == pytest.approx(100 / 65)  # seven eighths of 40 points go
+    assert finding["max_speedup"] == pytest.approx(100 / (100 - 40.3 * 7 / 8))  # inference, and 30 µs of each step
     assert "16 envs at once instead of 2" in finding["fix"]
     assert "--target-return" in finding["advice"]
 
 
 def test_more_envs_are_not_advised_where_they_would_gain_little():
-    assert run(n_envs=1, inference_ms=2000) == []
+    assert run(n_envs=1, inference_ms=1900) == []
     assert run(n_envs=1, inference_ms=4000, acting={"rows": 200}) == []  # an env of 20 agents
     assert run(n_envs=1, inference_ms=4000, acting={"multiplies": 10**9}) == []  # 3.5 of its 4 ms are arithmetic
     assert run(n_envs=1, inference_ms=4000, steps=0) == []  # it only plays

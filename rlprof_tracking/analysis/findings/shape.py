@@ -23,6 +23,8 @@ _OUTPUT_NS = 2.0
 _WITH_BACKWARD = 3
 #: Of the bookkeeping around a call, as in a buffer or a vector env, about this much does not grow with the rows.
 _FIXED_SHARE = 0.8
+#: The first env that is stepped after a network's call runs from cold caches, which costs up to this much.
+_COLD_ENV_NS = 30_000
 #: What memory takes to copy a byte, at best.
 _COPY_NS = 0.2
 #: Advice that changes learning must save this share of the run. Other advice must save half of it.
@@ -120,6 +122,8 @@ def _per_env_call_pct(run: Steady) -> float:
     vector_pct = sum(layer["overhead_pct"] for layer in layers if layer["name"] == run.meta.env.get("vector_layer"))
     around_pct = run.share_pct("buffer_add") + run.share_pct("other") + run.share_pct("env_step") * vector_pct / 100
     result = run.share_pct("inference") - _arithmetic_pct(run, ACTING) + _FIXED_SHARE * around_pct
+    inner_pct = run.share_pct("env_step") * (1 - vector_pct / 100)
+    result += min(inner_pct / 2, percent(_COLD_ENV_NS * _count(run, ACTING), run.ranks[0].wall_ns))
     if run.meta.settings.get("algorithm") == "A2C":  # it makes one gradient step of whatever a rollout holds
         result += _per_gradient_step_pct(run)
     return result
