@@ -14,8 +14,13 @@ from rlprof_tracking.analysis import arrays
 from tests.planted import ROOT, python
 
 PACKAGE = ROOT / "rlprof_tracking"
+<<<<<<< HEAD
 CORE = {"records", "analysis", "measure", "job", "trackers", "report"}
 FEATURES = ("saved_logs", "placement", "sweep", "accounting", "doctor", "switches")
+=======
+CORE = {"records", "analysis", "measure", "job", "trackers", "report", "trainer_logs"}
+FEATURES = ("saved_logs", "placement", "sweep", "accounting", "doctor")
+>>>>>>> main
 MAY_IMPORT = {
     "records": set(),
     "analysis": {"records"},
@@ -23,6 +28,7 @@ MAY_IMPORT = {
     "job": {"records", "measure"},
     "trackers": {"records"},
     "report": {"records", "analysis"},
+    "trainer_logs": {"records"},
     "live": CORE,
     **{feature: {*CORE, "live", "profiler"} for feature in FEATURES},
 }

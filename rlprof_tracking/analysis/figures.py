@@ -9,7 +9,9 @@ from typing import Any
 from rlprof_tracking.analysis.gpu_fit import MAX_ERROR_PCT, PhaseUtil
 from rlprof_tracking.analysis.gpu_phases import gpu_phase_util
 from rlprof_tracking.analysis.phases import layer_statistics, percent, phase_statistics
+from rlprof_tracking.analysis.work import busy_share
 from rlprof_tracking.records.meta import RunMeta
+from rlprof_tracking.records.roles import is_program
 from rlprof_tracking.records.window import HIST_BINS_PER_OCTAVE, Window, add_windows
 
 _ROUNDING = 1e-4
@@ -27,7 +29,7 @@ def figures(ranks: Sequence[Window], meta: RunMeta) -> dict[str, Any]:
     window = ranks[0] if len(ranks) == 1 else add_windows(ranks)
     to_ms = ranks[0].wall_ns / window.wall_ns / 1e6 if window.wall_ns else 0.0
     cpu_util = min(100.0, percent(sum(window.phase_cpu_ns.values()), window.core_ns)) if window.core_ns else None
-    on_gpu = bool(window.gpu_held_ns)
+    on_gpu = bool(window.gpu_held_ns) or meta.timed_by_trainer
     util = gpu_util(window) if on_gpu else cpu_util
     result: dict[str, Any] = {
         "total_time_ms": ranks[0].wall_ns / 1e6,
@@ -49,25 +51,58 @@ def figures(ranks: Sequence[Window], meta: RunMeta) -> dict[str, Any]:
         result["tokens_per_s"] = sum(rank.tokens / rank.wall_ns * 1e9 for rank in ranks if rank.wall_ns)
     if on_gpu:
         result.update(avg_gpu_util_pct=util, gpu_idle_fraction_pct=result["idle_fraction_pct"])
+    if seen_ns := sum(window.gpu_sm_seen_ns.values()):
+        result["gpu_sm_active_pct"] = percent(sum(window.gpu_sm_active_ns.values()), seen_ns)
     result.update(_phases(window, util, on_gpu, to_ms))
+    if meta.timed_by_trainer:
+        _adapt_to_trainer(result, window)
     if env := _env(window, meta):
         result["env"] = env
     if window.held_ns:
         result["roles"] = {name: _role(window, name, meta) for name in window.roles}
-        result["bottleneck_role"] = max(window.held_ns, key=window.held_ns.__getitem__)
+        longest = max(window.held_ns, key=window.held_ns.__getitem__)
+        result["bottleneck_role"] = longest if len(window.held_ns) > 1 else None
     return result
+
+
+def _adapt_to_trainer(result: dict[str, Any], window: Window) -> None:
+    """Takes out what a trainer's own timers do not tell, and adds what each phase cost."""
+    result.update(env_steps=window.env_steps or None, profiler_overhead_pct=None)
+    for stats in result["phase_stats"].values():
+        hours = window.gpu_held_ns / 3.6e12 * stats["time_fraction_pct"] / 100
+        util = stats["avg_util_pct"]
+        stats["gpu_hours"] = hours or None
+        stats["idle_gpu_hours"] = hours * (1 - util / 100) if hours and util is not None else None
+        if "forward" in stats.get("parts", ()):  # here the rest of the update is not known to be that
+            del stats["parts"]["forward"]
 
 
 def _role(job: Window, name: str, meta: RunMeta) -> dict[str, Any]:
     """Times add up over its processes. `held_pct` is the share of the job's time that goes to it or waits for it."""
     role = job.roles[name]
-    held_pct = percent(job.held_ns.get(name, 0), job.wall_ns)
     result = figures([role], meta)
+    names = [*result, "processes", "threads", "waits_for_others_pct", "busy_cores"]
+    unknown: dict[str, Any] = {**dict.fromkeys(names), "phase_stats": {}}
+    held_pct = percent(job.held_ns.get(name, 0), job.wall_ns)
     if not role.wall_ns:
-        return {"processes": None, "held_pct": held_pct, **dict.fromkeys(result), "phase_stats": {}}
+        return {**unknown, "held_pct": held_pct}
     processes = role.peaks.get("processes", 1)
-    rate = role.env_steps * processes * 1e9 / role.wall_ns if role.env_steps else None
-    return {"processes": processes, "held_pct": held_pct, **result, "steps_per_s": rate}
+    busy_cores = sum(role.phase_cpu_ns.values()) / job.wall_ns if role.core_ns and job.wall_ns else None
+    if is_program(role):
+        memory_mb = role.peaks.get("host_memory_bytes", 0) / 1e6 or None
+        known = {"processes": processes, "busy_cores": busy_cores, "host_memory_mb": memory_mb}
+        return {**unknown, "held_pct": None, **known, "cpu_util_pct": result["cpu_util_pct"]}
+    threads = role.peaks.get("threads", processes)
+    wall_ns = role.wall_ns / threads  # reports come at odd times, so it need not be the job's
+    return {
+        "processes": processes,
+        "threads": threads,
+        "held_pct": held_pct,
+        "waits_for_others_pct": 100 * (1 - busy_share(role)),
+        "busy_cores": busy_cores,
+        **result,
+        "steps_per_s": role.env_steps * 1e9 / wall_ns if role.env_steps and wall_ns else None,
+    }
 
 
 def _overhead_pct(window: Window) -> float | None:
@@ -114,6 +149,8 @@ def _phases(window: Window, util: float | None, on_gpu: bool, to_ms: float) -> d
             stats["util_error_pct"] = by_phase.error_pct[name]
         if on_gpu:
             stats["cpu_util_pct"] = cpu.get(name)
+        if (seen_ns := window.gpu_sm_seen_ns.get(name, 0)) > window.phase_ns[name] / 4:
+            stats["gpu_sm_active_pct"] = percent(window.gpu_sm_active_ns.get(name, 0), seen_ns)
     for key, time in window.part_ns.items():
         name, _, part = key.partition("/")
         if name in phases.stats:

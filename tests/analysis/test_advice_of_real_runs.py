@@ -2,6 +2,7 @@
 
 import functools
 import json
+import re
 import shutil
 from pathlib import Path
 
@@ -14,7 +15,7 @@ from benchmarks import slow_scripts
 from benchmarks.slow_scripts import CASES, Pace
 from rlprof_tracking.live.launch import Launch
 from rlprof_tracking.live.options import overrides
-from tests.planted import findings, only_run, python, real_clock, same_weights, shares, small_ppo
+from tests.planted import ROOT, findings, only_run, python, real_clock, same_weights, shares, small_ppo
 
 SHAPE = {
     "few_envs", "small_batches", "unbatched_inference", "distribution_checks", "repeated_forward", "rereads_sequence",
@@ -50,7 +51,6 @@ def line_with(mark):
 @pytest.mark.parametrize(
     ("name", "words", "mark"),
     [
-        ("ppo_minibatches", "batch_size=512 instead of 64", None),
         ("dqn_batches", "batch_size=128 instead of 32, with train_freq=16 instead of 4", None),
         ("loop_one_env", "16 envs at once instead of 1", None),
         ("loop_step_a_sample", "32 samples instead of 1", None),
@@ -75,13 +75,6 @@ def test_the_call_that_simulates_for_show_is_blamed():
     summary = profiled(case.train, **case.slow | {"n_steps": 32})
     (finding,) = (finding for finding in summary["findings"] if "call of drift" in finding["fix"])
     assert finding["line"].endswith(line_with("for show"))
-
-
-@real_clock
-def test_one_env_of_sb3_is_advised_in_its_own_words():
-    found = findings(profiled(slow_scripts.sb3, 2.0, n_steps=512, batch_size=256, n_epochs=2))
-    assert "make_vec_env(..., n_envs=16) instead of 1, with n_steps=32 instead of 512" in found["few_envs"]["fix"]
-    assert "set_default_validate_args(False)" in found["distribution_checks"]["fix"]
 
 
 @pytest.mark.parametrize(
@@ -128,3 +121,13 @@ def test_a_copied_jax_buffer_is_found_and_donating_it_leaves_the_same_numbers():
     assert shares(copying)["buffer_add"] > shares(copying).get("update", 0)
     assert SHAPE.isdisjoint(findings(donating))
     assert copied_numbers == donated_numbers
+
+
+@real_clock
+def test_the_example_of_the_manual_gets_the_advice_that_it_shows():
+    page = (ROOT / "docs/faster.md").read_text()
+    script = re.search(r"```python\n(.*?)```", page, re.DOTALL)[1].replace("10_000", "4096")
+    found = findings(profiled(lambda pace: exec(script, {})))
+    assert {"few_envs", "small_batches", "distribution_checks"} <= found.keys()
+    assert "n_envs=16) instead of 1, with n_steps=128 instead of 2048" in found["few_envs"]["fix"]
+    assert "batch_size=512 instead of 64" in found["small_batches"]["fix"]
