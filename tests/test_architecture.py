@@ -14,13 +14,8 @@ from rlprof_tracking.analysis import arrays
 from tests.planted import ROOT, python
 
 PACKAGE = ROOT / "rlprof_tracking"
-<<<<<<< HEAD
-CORE = {"records", "analysis", "measure", "job", "trackers", "report"}
-FEATURES = ("saved_logs", "placement", "sweep", "accounting", "doctor", "switches")
-=======
 CORE = {"records", "analysis", "measure", "job", "trackers", "report", "trainer_logs"}
-FEATURES = ("saved_logs", "placement", "sweep", "accounting", "doctor")
->>>>>>> main
+FEATURES = ("saved_logs", "placement", "sweep", "accounting", "doctor", "switches")
 MAY_IMPORT = {
     "records": set(),
     "analysis": {"records"},

@@ -37,11 +37,8 @@ from rlprof_tracking.measure.returns import RecentReturns, Returns
 from rlprof_tracking.measure.sampler.hotspots import Hotspots
 from rlprof_tracking.measure.sampler.samples import SampleReader
 from rlprof_tracking.measure.sampler.sources import keep_source
-<<<<<<< HEAD
-from rlprof_tracking.measure.shape.looks import Shape
-=======
 from rlprof_tracking.measure.sampler.waits import WaitsWithoutSampler, may_wait_in
->>>>>>> main
+from rlprof_tracking.measure.shape.looks import Shape
 from rlprof_tracking.measure.stacks import frames_of, outwards, values_in_scope
 from rlprof_tracking.measure.step_axis import StepAxis
 from rlprof_tracking.measure.thread_times import ThreadClock, ThreadTimes
@@ -132,19 +129,14 @@ class Session:
         self.meter.on_warm.append(self.envs.fetch)
         if clock.is_real and ThreadClock.exists():
             self.meter.add_probes(ThreadTimes())
-<<<<<<< HEAD
-        self._hotspots = None
-        if has_sampler:
-            self._hotspots = Hotspots(self.stopwatch, self.envs, axis, experience.reader, experience.age_s, faults)
-            shape = Shape(self.stopwatch, experience.age_s, faults)
-            self.meter.add_probes(self._hotspots, shape)
-            self.stopwatch.tasks.append(shape.follow)
-            self.meter.on_warm.append(shape.hurry)
-=======
         sampler = self._sampler_for(self.stopwatch, experience.age_s)
         self._hotspots = sampler if isinstance(sampler, Hotspots) else None
         self.meter.add_probes(sampler)
->>>>>>> main
+        if self._hotspots is not None:
+            shape = Shape(self.stopwatch, experience.age_s, faults)
+            self.meter.add_probes(shape)
+            self.stopwatch.tasks.append(shape.follow)
+            self.meter.on_warm.append(shape.hurry)
         if options.gpu_trace:
             self._add_tracer()
         if not experience.age_s:

@@ -16,12 +16,9 @@ import psutil
 from rlprof_tracking.measure.open_window import OpenWindow
 from rlprof_tracking.measure.probe import Probe
 
-<<<<<<< HEAD
+_SHARING_COST_SHARE = 0.002
 _COMPARING_GAP_NS = 700_000_000
 _LEAST_RISE_BYTES = 1_000_000
-=======
-_SHARING_COST_SHARE = 0.002
->>>>>>> main
 
 
 class Memory(Probe):

@@ -5,11 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 from rlprof_tracking.analysis.figures import figures
-<<<<<<< HEAD
-from rlprof_tracking.analysis.findings import env, hardware, loop, roles, shape, trends
-=======
-from rlprof_tracking.analysis.findings import env, hardware, loop, roles, trainers, trends
->>>>>>> main
+from rlprof_tracking.analysis.findings import env, hardware, loop, roles, shape, trainers, trends
 from rlprof_tracking.analysis.findings.base import Steady
 from rlprof_tracking.analysis.findings.lines import with_lines
 from rlprof_tracking.analysis.history import History
@@ -29,17 +25,7 @@ def find(meta: RunMeta, history: History) -> list[dict[str, Any]]:
         return []
     ranks = history.steady_totals(meta.framework)
     run = Steady(meta, figures(ranks, meta), ranks, history.steady_series(meta.framework))
-<<<<<<< HEAD
-    findings = [
-        finding
-        for module in (env, loop, shape, roles, trends, hardware)
-        for rule in module.RULES
-        for finding in rule(run)
-    ]
-    ranked = sorted(with_lines(run, findings), key=lambda finding: -finding.worth)
-=======
-    modules = (trainers,) if meta.timed_by_trainer else (env, loop, roles, trends, hardware)
+    modules = (trainers,) if meta.timed_by_trainer else (env, loop, shape, roles, trends, hardware)
     findings = [finding for module in modules for rule in module.RULES for finding in rule(run)]
-    ranked = sorted(with_lines(run, findings), key=lambda finding: -(finding.max_speedup or 0))
->>>>>>> main
+    ranked = sorted(with_lines(run, findings), key=lambda finding: -finding.worth)
     return [finding.as_dict() for finding in ranked]
