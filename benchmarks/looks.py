@@ -74,9 +74,8 @@ def main() -> None:
     pairs = zip(timed[::2], timed[1::2], strict=False)
     look_s = statistics.median((one[0] - other[0]) / (one[1] - other[1]) for one, other in pairs)
     cpu_s, looks = map(sum, zip(*iterations(seconds, alternates=False), strict=True))
-    print(
-        f"A look takes {1000 * look_s:.2f} ms; {looks} in {cpu_s:.0f} s of CPU time are {100 * looks * look_s / cpu_s:.2f} %."
-    )
+    share_pct = 100 * looks * look_s / cpu_s
+    print(f"A look takes {1000 * look_s:.2f} ms; {looks} in {cpu_s:.0f} s of CPU time are {share_pct:.2f} %.")
 
 
 if __name__ == "__main__":

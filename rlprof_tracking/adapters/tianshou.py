@@ -34,8 +34,8 @@ _COLLECTOR = {
 }
 _ADVICE = {
     "few_envs": "Give the training Collector a vector env of $more envs instead of $n_envs.",
-    "small_batches": "Set batch_size=$larger instead of $rows, and off policy divide the gradient steps for each sample "
-    "by $factor.",
+    "small_batches": "Set batch_size=$larger instead of $rows, and off policy divide the gradient steps for each "
+    "sample by $factor.",
 }
 
 
