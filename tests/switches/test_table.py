@@ -10,6 +10,12 @@ from rlprof_tracking.switches.table import BY_NAME, SWITCHES, Found
 from tests.planted import same_weights
 
 
+@pytest.fixture(autouse=True)
+def _checks_on(monkeypatch):
+    """torch.compile turns them off for the whole process."""
+    monkeypatch.setattr(torch.distributions.Distribution, "_validate_args", True)
+
+
 def ppo(**settings):
     return PPO("MlpPolicy", "CartPole-v1", n_steps=64, batch_size=16, n_epochs=2, seed=0, device="cpu", **settings)
 
