@@ -13,6 +13,8 @@ from rlprof_tracking.measure import host
 
 _YOUNG_OBJECTS = 50_000
 _BATCH_FACTOR = 4
+#: With fewer weights more threads cannot gain, and on a busy machine their slow turns would blur all the others.
+_WEIGHTS_FOR_THREADS = 100_000
 
 
 @dataclass
@@ -62,7 +64,9 @@ def _set(owner: object, **values: object) -> Iterator[None]:
 
 def _threads(found: Found) -> Offer | None:
     before = found.torch.get_num_threads()
-    count = 1 if before > 1 else int(host.usable_cores())
+    size = sum(weights.numel() for group in found.groups_with("params") for weights in group["params"])
+    can_use_more = size >= _WEIGHTS_FOR_THREADS and not found.on_gpu
+    count = int(host.usable_cores()) if before == 1 and can_use_more else 1
 
     @contextlib.contextmanager
     def turned_on() -> Iterator[None]:

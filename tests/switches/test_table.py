@@ -72,6 +72,14 @@ def test_larger_batches_off_policy_use_each_sample_as_often():
     assert (model.batch_size, model.train_freq.frequency) == (32, 4)
 
 
+@pytest.mark.parametrize(("threads", "width", "expected"), [(4, 64, 1), (1, 64, None), (1, 512, 8)])
+def test_more_threads_are_offered_only_to_a_large_network(monkeypatch, threads, width, expected):
+    monkeypatch.setattr(torch, "get_num_threads", lambda: threads)
+    monkeypatch.setattr("rlprof_tracking.measure.host.usable_cores", lambda: 8.0)
+    offered = offer("threads", ppo(policy_kwargs={"net_arch": [width, width]}))
+    assert (offered and offered.code) == (expected and f"torch.set_num_threads({expected})")
+
+
 def test_what_does_not_fit_is_not_offered():
     model = PPO("MlpPolicy", "CartPole-v1", n_steps=64, batch_size=32, device="cpu")
     assert [offer(name, model) for name in ("batch_size", "tf32", "cudnn_benchmark", "anomaly_mode")] == [None] * 4
