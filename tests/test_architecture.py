@@ -15,7 +15,7 @@ from tests.planted import ROOT, python
 
 PACKAGE = ROOT / "rlprof_tracking"
 CORE = {"records", "analysis", "measure", "job", "trackers", "report", "trainer_logs"}
-FEATURES = ("saved_logs", "placement", "sweep", "accounting", "doctor")
+FEATURES = ("saved_logs", "placement", "sweep", "accounting", "doctor", "switches")
 MAY_IMPORT = {
     "records": set(),
     "analysis": {"records"},
