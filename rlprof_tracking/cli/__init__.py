@@ -22,6 +22,7 @@ _COMMON = {
     "run": "profile an unmodified training script",
     "ls": "list the latest runs",
     "watch": "follow a run while it goes on",
+    "try": "measure what torch's switches gain in a script",
     "report": "show a stored run and rebuild its report",
     "compare": "say which setting is faster, and which learns cheaper",
     "sweep": "run a script with each combination of settings",
