@@ -94,7 +94,7 @@ class OptionArguments(TypedDict, total=False):
     verbose: int
 
 
-#: Options given to `rlprof run`, which take precedence over those in the script.
+#: Options given to `rlprof run`, which take precedence over those in the script. `None` turns an option off.
 overrides: dict[str, Any] = {}
 #: Among the options that go to a process which starts elsewhere, this key has the defaults that were read here.
 CARRIED_DEFAULTS = "_defaults"
@@ -140,6 +140,7 @@ def check_options(arguments: Mapping[str, Any], with_labs_defaults: bool = True)
     own = _merged([*arguments.items(), *overrides.items()])
     defaults = _usable_defaults(own) if with_labs_defaults else []
     given = _merged([*((default.name, default.value) for default in defaults), *own.items()])
+    given.update({name: None for name, value in overrides.items() if value is None})
     for with_defaults in framework_defaults:
         given = with_defaults(given)
     values = {name: check(given[name]) for name, check in _CHECKS.items() if given.get(name) is not None}

@@ -61,6 +61,13 @@ def test_alerts_and_tags_add_up(lab, monkeypatch):
     assert checked.tags == {"lab": "a", "user": "me", "own": "2", "flag": "1"}
 
 
+def test_an_override_of_none_turns_off_what_the_lab_and_the_script_ask_for(lab):
+    lab(f'alerts = ["steps_per_s < 1"]\nalert_webhook = "{HOOK}"\nbudget = {{wall_hours = 1}}')
+    options.overrides.update(alerts=None, alert_webhook=None, budget=None)
+    checked = check_options({"alerts": "max_speedup > 2"})
+    assert (checked.alerts, checked.alert_webhook, checked.budget) == ((), None, {})
+
+
 def test_every_option_has_a_variable(monkeypatch):
     texts = {
         "trackers": "tensorboard,mlflow", "log_dir": "elsewhere", "run_name": "7", "interval_s": "2.5",
