@@ -114,7 +114,7 @@ def _as_its_trainer(window: Window, trainer: Window, programs: Mapping[str, Wind
     working_ns = min(round(busy_share(trainer) * trainer.wall_ns), window.wall_ns)
     job = _made_of(window, {WORKER: (trainer, working_ns)})
     free_cores = {name: time for name, time in window.thread_ns.items() if name == "free_cores"}
-    job = replace(job, thread_ns={**trainer.thread_ns, **free_cores}, roles={})
+    job = replace(job, thread_ns={**trainer.thread_ns, **free_cores}, shape=trainer.shape, roles={})
     if not programs:
         return job
     return replace(job, roles={WORKER: trainer, **programs}, held_ns={WORKER: window.wall_ns})

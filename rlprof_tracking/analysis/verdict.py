@@ -38,7 +38,7 @@ def verdict(figures: Figures, cores: float, hotspots: Sequence[Figures], finding
         held_pct = figures["roles"][role]["held_pct"]
         where = f"{role}, which holds the job {held_pct:.0f} % of the time; the longest phase is {where}"
         where += _longest_line(where, hotspots)
-    sentences = [f"Bottleneck: {where}; {_hardware(figures, cores)}{_busy_programs(figures)}."]
+    sentences = [f"Bottleneck: {where}; {_hardware(figures, cores)}{_programs(figures)}."]
     return sentences + [what_next(finding) for finding in findings[:1]]
 
 
@@ -49,11 +49,15 @@ def _longest_line(said: str, hotspots: Sequence[Figures]) -> str:
     return "".join(f", and the longest line {place} ({share:.0f} %)" for place, share in places if place not in said)
 
 
-def _busy_programs(figures: Figures) -> str:
-    """Those that cannot measure themselves."""
-    programs = {name: role["busy_cores"] for name, role in figures.get("roles", {}).items() if role["held_pct"] is None}
-    busy = [name for name in sorted(programs, key=programs.__getitem__, reverse=True) if programs[name] >= _BUSY_CORES]
-    return "".join(f", {name} keeps {programs[name]:.1f} cores busy" for name in busy[:2])
+def busy_programs(figures: Figures) -> list[str]:
+    """Of those that cannot measure themselves, the busiest first."""
+    cores = {name: role["busy_cores"] for name, role in figures.get("roles", {}).items() if role["held_pct"] is None}
+    return [name for name in sorted(cores, key=cores.__getitem__, reverse=True) if cores[name] >= _BUSY_CORES]
+
+
+def _programs(figures: Figures) -> str:
+    names = busy_programs(figures)[:2]
+    return "".join(f", {name} keeps {figures['roles'][name]['busy_cores']:.1f} cores busy" for name in names)
 
 
 def what_next(finding: Figures) -> str:

@@ -168,6 +168,8 @@ def _pid_of(member: Member) -> int:
 
 
 def _is_alive(pid: int) -> bool:
+    if os.name != "posix":
+        return psutil.pid_exists(pid)
     try:
         return bool(psutil.Process(pid).status() != psutil.STATUS_ZOMBIE)
     except psutil.Error:

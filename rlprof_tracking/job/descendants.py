@@ -132,12 +132,12 @@ class Descendants:
         try:
             with process.oneshot():
                 times = process.cpu_times()
-                name = process.name()
+                name = _name_of(process)
             if not process.is_running():
                 raise psutil.NoSuchProcess(process.pid)
-        except psutil.Error:
+        except (psutil.Error, OSError):
             descendant.is_alive = False
-            del self._living[process]
+            self._living.pop(process, None)
             self._ended.append(_Ended(descendant, descendant.own_s + descendant.reaped_s))
             return 0.0
         if name != descendant.name and descendant is not self._root:
@@ -150,7 +150,7 @@ class Descendants:
         return descendant.reaped_s - reaped_before_s
 
     def _is_apart(self, process: psutil.Process) -> bool:
-        with contextlib.suppress(psutil.Error):
+        with contextlib.suppress(psutil.Error, OSError):
             if self.has_other_ranks and process.environ().get("LOCAL_RANK", "0") != os.environ.get("LOCAL_RANK", "0"):
                 return True
             command = " ".join(process.cmdline())
@@ -173,8 +173,15 @@ class Descendants:
             self._unbooked.add(descendant)
 
 
+def _name_of(process: psutil.Process) -> str:
+    try:
+        return str(process.name())
+    except (psutil.AccessDenied, OSError):  # Windows may tell a process's times and not its name
+        return UNSEEN
+
+
 def _process_and_parent(pid: int) -> tuple[psutil.Process, int] | None:
-    with contextlib.suppress(psutil.Error):
+    with contextlib.suppress(psutil.Error, OSError):
         process = psutil.Process(pid)
         return process, process.ppid()
     return None

@@ -69,7 +69,7 @@ def _as_window(living: Sequence[Descendant], cpu_ns: int, wall_ns: int) -> Windo
     processes = max(len(living), 1)
     peaks = Counter(processes=processes)
     for descendant in living:
-        with contextlib.suppress(psutil.Error):
+        with contextlib.suppress(psutil.Error, OSError):
             peaks["host_memory_bytes"] += descendant.process.memory_info().rss
     held_ns = wall_ns * processes
     return Window(wall_ns=held_ns, core_ns=held_ns, phase_cpu_ns={"other": cpu_ns}, peaks=dict(peaks))

@@ -89,5 +89,7 @@ def log_warning(message: str) -> None:
 
 def describe(error: BaseException) -> str:
     """One line, without the secrets that the error may quote."""
-    text = redact(" ".join(str(error).split()))
+    text = ""
+    with suppress(Exception):  # even saying what it is may fail
+        text = redact(" ".join(str(error).split()))
     return f"{type(error).__name__}: {text:.200}"

@@ -85,7 +85,7 @@ def test_a_script_that_is_edited_after_its_launch_is_quoted_as_it_runs():
 
 @pytest.mark.parametrize(("keeper", "leaks"), [("collections.deque(maxlen=10**6)", False), ("[]", True)])
 def test_a_buffer_that_is_filling_is_no_leak(keeper, leaks):
-    line = "remember(b'x' * (50_000 + steps % 2))\n    sum(range(20_000))"
+    line = "with phase('work'): remember(b'x' * (50_000 + steps % 2)); sum(range(20_000))"
     summary = summary_of(
         imports="import collections", set_up=f"kept = {keeper}; remember = kept.append", line=line, seconds=2.5
     )

@@ -54,7 +54,7 @@ class Blame:
         for depth, caller in enumerate(trail.via):
             site = (caller.file, caller.line)
             inner_ns = self._inner_ns[site]
-            if not self._is_specific(site, trail.phase):
+            if not self._is_specific(site, trail.phase) or _holds_the_loop(trail, depth):
                 break
             is_spread = max(inner_ns.values()) < _MOST * inner_ns.total()
             is_often = caller.repeats and self._cheap_ns[site] > _MOST * inner_ns.total()
@@ -74,6 +74,12 @@ class Blame:
         time_ns = self._phase_ns[site][phase]
         is_the_phase = phase in _NEEDED_PHASES and time_ns > (1 - _MIXED) * self._all_ns[phase]
         return time_ns >= (1 - _MIXED) * self._inner_ns[site].total() and not is_the_phase
+
+
+def _holds_the_loop(trail: Trail, depth: int) -> bool:
+    """Whether that caller's line runs only once, as the call of `main()` does."""
+    outer = trail.via[depth:]
+    return trail.phase == "other" and outer[-1].function == "<module>" and not any(each.repeats for each in outer)
 
 
 def _is_cheap(trail: Trail) -> bool:

@@ -27,7 +27,7 @@ def _needless_threads(run: Steady) -> Iterator[Finding]:
     largest = run.ranks[0].peaks.get("layer_multiplies", 0)
     if not isinstance(threads, int) or threads < 2 or not 0 < largest < _WORTH_THREADS:
         return
-    if run.meta.on_gpu or "roles" in run.figures or not run.ranks[0].shape.get(f"{LEARNING}/batches"):
+    if run.meta.on_gpu or run.figures.get("bottleneck_role") or not run.ranks[0].shape.get(f"{LEARNING}/batches"):
         return
     cores_used = (run.phase("update").get("avg_util_pct") or 0) / 100 * run.meta.cores
     if cores_used >= 1.3:

@@ -13,6 +13,7 @@ from rlprof_tracking.analysis.findings.base import Finding, Steady, speedup_with
 from rlprof_tracking.analysis.findings.blame import THE_WORK, Blame
 from rlprof_tracking.analysis.findings.causes import Cause, cause_of
 from rlprof_tracking.analysis.hotspots import Line, Trails, lines, quoted
+from rlprof_tracking.analysis.verdict import busy_programs
 from rlprof_tracking.records.trails import Trail
 
 #: A line is a finding from this share of the run, if it costs this much for each call of the env.
@@ -77,7 +78,7 @@ def _suspects(trails: Trails, blame: Blame) -> list[_Suspect]:
     sampled: defaultdict[object, list[tuple[Trail, int]]] = defaultdict(list)
     blamed: defaultdict[object, list[tuple[Trail, int]]] = defaultdict(list)
     for trail, time in trails:
-        if time and trail.phase != "warmup":
+        if time and trail.phase not in ("warmup", "wait"):
             cause = cause_of(trail)
             to_change = trail if cause else blame.line_to_change(trail)
             key = cause or (to_change.phase, to_change.file, to_change.line)
@@ -103,10 +104,12 @@ def _seen(run: Steady, suspect: _Suspect) -> str:
     return seen
 
 
-def _fix(suspect: _Suspect) -> str:
+def _fix(run: Steady, suspect: _Suspect) -> str:
     if suspect.cause is not None:
         return suspect.cause.fix
     if suspect.line.waiting_ns > suspect.line.time_ns / 2:
+        for name in busy_programs(run.figures)[:1]:
+            return f"Make {name} do less for each call, or run more copies of it side by side. That line waits for it."
         return "Wait there less often, or let another thread or more envs fill the wait."
     if suspect.is_caller:
         return (
@@ -125,7 +128,7 @@ def _explained(run: Steady, finding: Finding, suspect: _Suspect) -> Finding:
         return finding
     # The advice is now about the line, so the rest of the phase is no part of its gain.
     gain = min(speedup_without(run.trails_pct(suspect.time_ns)), finding.max_speedup or math.inf)
-    return replace(finding, fix=_fix(suspect), max_speedup=gain, cause=suspect.cause and suspect.cause.id)
+    return replace(finding, fix=_fix(run, suspect), max_speedup=gain, cause=suspect.cause and suspect.cause.id)
 
 
 def _own_findings(run: Steady, suspects: Sequence[_Suspect]) -> Iterator[Finding]:
@@ -137,7 +140,9 @@ def _own_findings(run: Steady, suspects: Sequence[_Suspect]) -> Iterator[Finding
             name = cause.id if cause else "hot_line"
             where = suspect.line.where
             evidence = {"time_fraction_pct": share}
-            yield Finding(name, where, evidence, _seen(run, suspect), _fix(suspect), speedup_without(share), line=where)
+            yield Finding(
+                name, where, evidence, _seen(run, suspect), _fix(run, suspect), speedup_without(share), line=where
+            )
 
 
 def _can_be_changed(run: Steady, line: Line) -> bool:

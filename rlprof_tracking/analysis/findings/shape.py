@@ -40,7 +40,7 @@ _RETURNS_ITS_ARGUMENT = re.compile(r"([\w.]+)\b.*=.*\(.*\b\1\b")
 
 def _rounds(run: Steady, stage: str) -> Rounds:
     """A job with roles has rules of its own."""
-    return Rounds() if "roles" in run.figures else Rounds.from_shape(run.ranks[0].shape, stage)
+    return Rounds() if run.figures.get("bottleneck_role") else Rounds.from_shape(run.ranks[0].shape, stage)
 
 
 def _count(run: Steady, stage: str) -> int:

@@ -53,7 +53,9 @@ def costly_phases(run: Steady) -> Iterator[Finding]:
             if cost.saved == _HALVED:
                 seen += " The gain is that of halving it."
             fix = run.advice(cost.id, cost.fix)
-            yield Finding(cost.id, cost.subject, evidence, seen, fix, speedup_without(share * cost.saved))
+            gain = speedup_without(share * cost.saved)
+            # The effect depends on which of the trainer's switches is used, so it is not that of the finding's id.
+            yield Finding(cost.id, cost.subject, evidence, seen, fix, gain, cause="trainer_switch")
 
 
 def long_tail(run: Steady) -> Iterator[Finding]:

@@ -9,6 +9,7 @@ from rlprof_tracking.measure.open_window import OpenWindow
 from rlprof_tracking.measure.probe import Probe
 from rlprof_tracking.measure.sampler.samples import Sample
 from rlprof_tracking.measure.sampler.sampling import ThreadState
+from rlprof_tracking.measure.thread_times import ThreadClock
 
 #: Packages through which threads and processes hand each other work.
 _PACKAGES = (
@@ -32,8 +33,8 @@ def waits_for_another(sample: Sample) -> bool:
         return True
     if sample.state is ThreadState.WAITING:
         return innermost.package in _PACKAGES or bool(_NATIVE.fullmatch(innermost.native))
-    # Not every system says whether a thread is blocked.
-    return innermost.package in _PACKAGES and bool(_BLOCKING.fullmatch(innermost.name))
+    # Only Linux says whether a thread is blocked. There, other time in these packages is the work of handing over.
+    return innermost.package in _PACKAGES and (not ThreadClock.exists() or bool(_BLOCKING.fullmatch(innermost.name)))
 
 
 class WaitsWithoutSampler(Probe):
