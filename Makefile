@@ -11,7 +11,7 @@ export MLFLOW_DISABLE_TELEMETRY := true
 export MLFLOW_MODEL_CATALOG_URI :=
 export HF_HUB_OFFLINE := 1
 
-.PHONY: environments demo test test-frameworks test-windows lint benchmarks
+.PHONY: environments demo test test-frameworks test-windows lint benchmarks reference
 
 demo: $(VENV)/.demo
 	$(BIN)/python examples/demo.py
@@ -44,6 +44,9 @@ lint: $(VENV)/.dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+
+reference: $(VENV)/.dev
+	$(BIN)/python docs/reference.py
 
 benchmarks: $(VENV)/.dev .venvs/loops/.ready
 	.venvs/loops/bin/python benchmarks/jax_loop.py

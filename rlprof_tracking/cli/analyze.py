@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import argparse
 import math
+from importlib.resources import files
 from pathlib import Path
 from typing import Any
 
@@ -25,7 +26,8 @@ _YEAR_S = 365 * 86_400
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.epilog = "This is for files that other tools wrote. For a run of rlprof's own, use rlprof report."
+    parser.epilog = files("rlprof_tracking.saved_logs").joinpath("how_files_are_read.txt").read_text("utf-8")
+    parser.formatter_class = argparse.RawDescriptionHelpFormatter
     add = parser.add_argument
     add(
         "source",

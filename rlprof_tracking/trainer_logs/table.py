@@ -38,7 +38,7 @@ class Timer(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
 
 
 class _TableFile(msgspec.Struct, forbid_unknown_fields=True):
-    """The TOML file. `docs/trainer-logs.md` describes the fields."""
+    """The TOML file. `docs/unprofiled.md` describes the fields."""
 
     name: str
     timers: dict[str, str | Timer]

@@ -14,7 +14,7 @@ from tests.planted import ROOT
 from tests.trainer_logs.logs import VERL_SECONDS, json_lines, seconds_of, verl_log
 
 GPU_HOURS = 8 * 800 / 3600
-PAGE = (ROOT / "docs/trainer-logs.md").read_text()
+PAGE = (ROOT / "docs/unprofiled.md").read_text()
 
 
 def test_report_gives_the_verdict_the_cost_and_the_switch(rlprof):
