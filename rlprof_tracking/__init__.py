@@ -7,7 +7,7 @@ import importlib
 
 TYPE_CHECKING = False  # a job's children load this as Python starts, and `typing` would double that time
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 __all__ = ["Alert", "Budget", "Profiler", "load_run", "phase", "profile_env_wrappers", "track_gpu_utilization"]
 
 if TYPE_CHECKING:

@@ -89,13 +89,13 @@ def _wake_up_first(original: "Any", /, *args: object, **kwargs: object) -> objec
 def _wake_up(loaded: str = "") -> None:
     try:
         import rlprof_tracking.adapters  # noqa: F401  (which registers them)
-        from rlprof_tracking.live import unlaunched
+        from rlprof_tracking.live import implicit_launch
     except Exception:  # a dependency of ours is broken here, so the process counts as hardware only
         _disarm()
         return
-    if _finder in sys.meta_path and unlaunched.can_launch(loaded):
+    if _finder in sys.meta_path and implicit_launch.can_launch(loaded):
         _disarm()
-        unlaunched.launch()
+        implicit_launch.launch()
 
 
 def arm() -> None:

@@ -20,6 +20,7 @@ def _attach(launch: Launch, gymnasium: ModuleType) -> None:
         launch.patches.everywhere(cls.reset, notice_env)
 
 
+_WORKERS = ("_async_worker", "_worker", "_worker_shared_memory")  # the last two before version 1
 _ASYNC_VECTOR_ENV = PoolClass(
     "gymnasium.AsyncVectorEnv",
     pipes="parent_pipes",
@@ -35,6 +36,6 @@ _LIBRARY = Library(
     env_list_attributes=("vec_envs",),
     return_recorders=("gymnasium.RecordEpisodeStatistics",),
     pools=(_ASYNC_VECTOR_ENV,),
-    worker_modules=("gymnasium.vector.async_vector_env",),
+    worker_functions=tuple(f"gymnasium.vector.async_vector_env.{name}" for name in _WORKERS),
 )
 register(Adapter(_LIBRARY, wakes_on=("gymnasium",), attach=_attach))

@@ -57,31 +57,23 @@ def _own_role(window: Window, members: Mapping[str, Window]) -> tuple[str, Windo
         calls.pop("env_step", None)
     others_steps = sum(role.env_steps for name, role in members.items() if name in TRAINING_ROLES)
     cpu_ns = Counter(window.phase_cpu_ns) - Counter(window.children_cpu_ns)
-    cpu_ns.pop("wait", None)  # what the process uses meanwhile is its other threads'
+    threads_ns = sum(sum(role.phase_cpu_ns.values()) for role in members.values() if role.peaks.get("in_owner"))
+    own_ns = max(cpu_ns.total() - threads_ns, 0)
+    if threads_ns:
+        del cpu_ns["wait"]
+    own_share = min(own_ns / max(cpu_ns.total(), 1), 1)
     own = replace(
         window,
         core_ns=window.wall_ns,
         env_steps=max(window.env_steps - others_steps, 0) if calls.get("env_step") else 0,
         updates=max(window.updates - sum(role.updates for role in members.values()), 0),
         phase_calls=calls,
-        phase_cpu_ns=dict(cpu_ns),
+        phase_cpu_ns={phase: round(time * own_share) for phase, time in cpu_ns.items()},
         peaks={**window.peaks, **_ONE},
         roles={},
     )
     name = role_of(own)
-    if name in (None, HELPER):
-        return DRIVER, _with_sleep_as_wait(own)
-    return str(name), own
-
-
-def _with_sleep_as_wait(driver: Window) -> Window:
-    """A driver has no work that a sleep could stand for."""
-    asleep_ns = driver.thread_ns.get("blocked", 0) - round((1 - busy_share(driver)) * driver.wall_ns)
-    if (moved_ns := min(asleep_ns, driver.phase_ns.get("other", 0))) <= 0:
-        return driver
-    phase_ns = Counter(driver.phase_ns) + Counter(wait=moved_ns) - Counter(other=moved_ns)
-    trails = [(trail._replace(phase="wait") if trail.waiting else trail, time) for trail, time in driver.trails]
-    return replace(driver, phase_ns=dict(phase_ns), trails=tuple(trails))
+    return DRIVER if name is None or name == HELPER else name, own
 
 
 def _joined(own: Window, others: Window) -> Window:

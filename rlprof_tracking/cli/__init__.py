@@ -11,6 +11,7 @@ import importlib
 import os
 import sys
 from collections.abc import Mapping, Sequence
+from types import ModuleType
 from typing import NoReturn
 
 from rlprof_tracking import __version__
@@ -73,6 +74,10 @@ class _MainParser(_Parser):
         return _HELP.format(common=_listing(_COMMON), others=_listing(_OTHERS))
 
 
+def module_of(command: str) -> ModuleType:
+    return importlib.import_module(f"{__name__}.{command}")
+
+
 def main(argv: Sequence[str] | None = None) -> int:
     """Exit status 0: fine; 1: a check failed; 2: bad input."""
     argv = sys.argv[1:] if argv is None else list(argv)
@@ -82,7 +87,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     for name, purpose in COMMANDS.items():
         subparser = subparsers.add_parser(name, description=purpose, allow_abbrev=False)
         if argv and argv[0] == name:  # only the command in use is imported
-            module = importlib.import_module(f"{__name__}.{name}")
+            module = module_of(name)
             module.add_arguments(subparser)
             if name != "run":  # its output is the script's
                 add_json_flag(subparser)

@@ -12,8 +12,10 @@ from pathlib import Path
 import psutil
 
 from rlprof_tracking.job import mailbox
+from rlprof_tracking.job.before_kill import LastCall
 from rlprof_tracking.job.mailbox import ChildBriefing, Mailbox
 from rlprof_tracking.job.member import Briefing, Member, News, Report, Transport, decode_reports
+from rlprof_tracking.measure.patch.patching import PatchSet
 
 _POLL_S = 0.02
 _LAST_WAIT_S = 2.0
@@ -54,6 +56,7 @@ class Children(Transport):
         self._unanswered: dict[int, int] = {}  # by process, how many rounds
         self._news: dict[Member, Report] = {}
         self._living: set[Member] = set()
+        self._patches = PatchSet(liftable=False)
         self._lock = threading.RLock()
 
     @property
@@ -71,8 +74,10 @@ class Children(Transport):
                 on_error.callback(_reading.release)
                 self._mailbox = mailbox.hold(self._briefing)
                 on_error.pop_all()
+            LastCall(self._mailbox, self._patches)
 
     def close(self) -> None:
+        self._patches.undo()
         with self._lock:
             if self._mailbox is not None:
                 mailbox.release(self._mailbox)
@@ -108,7 +113,7 @@ class Children(Transport):
 
     def _lose(self, pid: int) -> None:
         if pid in self.members and self._mailbox is not None:
-            self._mailbox.withdraw(pid)
+            self._mailbox.remove(pid, "member")
             self.members.discard(pid)
             self._note(_LOST)
         self._unanswered.pop(pid, None)

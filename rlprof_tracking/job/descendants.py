@@ -21,6 +21,7 @@ _LEAST_SEARCH_GAP_S = 0.5
 _LONGEST_SEARCH_GAP_S = 5.0
 #: In the command lines of processes that are no part of the training. Nor are their children.
 _SERVICES = ("wandb-core", "multiprocessing.resource_tracker", "compile_worker", "rlprof_tracking.trackers")
+_BUSY_S = 0.3
 UNSEEN = "subprocesses"
 
 
@@ -72,6 +73,11 @@ class Descendants:
         self._known_pids: set[int] = set()
         self._search_due_s = 0.0
         self._lock = threading.RLock()
+
+    @property
+    def are_busy(self) -> bool:
+        """Whether they have done more than start, since the last `take`."""
+        return sum(each.unbooked_s for each in list(self._unbooked) if each.counts) > _BUSY_S
 
     def living(self) -> list[Descendant]:
         return list(self._living.values())

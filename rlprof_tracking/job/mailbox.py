@@ -3,6 +3,7 @@
     briefing         what a child needs to know before it measures
     round            the owner changes it when it wants reports
     PID.member       there while that child measures itself
+    PID.called       that child is about to be terminated, and removes this once it has reported
     PID.run          that child is a whole training, and so a run of its own
     PID-N.report     the owner removes it once it has read it
     name-N           the N-th run under the name that the user has given
@@ -68,12 +69,15 @@ class Mailbox:
     def begin_round(self) -> None:
         self._write("round", secrets.token_hex(8).encode())
 
-    def announce(self, kind: str) -> None:
-        """That this process is a "member" or a "run"."""
-        self._path(f"{os.getpid()}.{kind}").touch()
+    def put(self, pid: int, kind: str) -> None:
+        """One of the empty files: "member", "called" or "run"."""
+        self._path(f"{pid}.{kind}").touch()
 
-    def withdraw(self, pid: int) -> None:
-        self._path(f"{pid}.member").unlink(missing_ok=True)
+    def has(self, pid: int, kind: str) -> bool:
+        return self._path(f"{pid}.{kind}").exists()
+
+    def remove(self, pid: int, kind: str) -> None:
+        self._path(f"{pid}.{kind}").unlink(missing_ok=True)
 
     def post(self, data: bytes) -> None:
         self._write(f"{os.getpid()}-{next(self._numbers):09d}.report", data)

@@ -77,6 +77,7 @@ class Report:
     notes: list[str]
     #: Their times count from the making of the report, since machines share no clock.
     episodes: tuple[Episodes, ...] = ()
+    workers: tuple[int, ...] = ()  #: the ids of the processes to which its envs hand their steps
     is_thread: bool = False  #: its process is another member's
     #: All its steps were in functions that are named like an evaluation. Evolution strategies train in no other way.
     may_evaluate: bool = False

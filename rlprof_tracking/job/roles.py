@@ -103,7 +103,7 @@ class Roles:
         """The owner's window with the news by role, and with the whole job's hardware."""
         sums = {role: total.total() for role, total in self._sums.items()}
         self._sums = defaultdict(WindowSum)
-        roles = {role: _bounded(total, self._size(role, total, window.wall_ns)) for role, total in sums.items()}
+        roles = {role: _bounded(total, self._size(role, total, window.wall_ns, own)) for role, total in sums.items()}
         job = replace(window, core_ns=round(window.wall_ns * self.cores(own)))
         if self.has_driver:
             driver = Window(**{name: getattr(window, name) for name in _OF_THE_DRIVER})
@@ -116,14 +116,15 @@ class Roles:
         self._latest = {member: load for member, load in self._latest.items() if member in self._living}
         return job
 
-    def _size(self, role: str, total: Window, wall_ns: int) -> dict[str, int]:
+    def _size(self, role: str, total: Window, wall_ns: int, own: Hardware) -> dict[str, int]:
         """How many processes and threads it had at one time. Short-lived members count by how long they lived."""
         seen = {member: load for member, load in self._latest.items() if member.role == role}
         living = sum(member in self._living for member in seen)
         members = max(living, min(round(total.wall_ns / max(wall_ns, 1)), len(seen)), 1)
         processes = {(load.hardware.machine, load.hardware.pid) for load in seen.values()}
         has_threads = any(load.is_thread for load in seen.values())
-        return {"processes": max(min(len(processes), members), 1) if has_threads else members, "threads": members}
+        size = {"processes": max(min(len(processes), members), 1) if has_threads else members, "threads": members}
+        return {**size, "in_owner": 1} if processes == {(own.machine, own.pid)} else size
 
     def _with_cpu_and_memory(self, job: Window, own: Hardware) -> Window:
         """Actors' reports come at odd times, so each is taken to go on as in its last one."""

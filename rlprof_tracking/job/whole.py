@@ -12,6 +12,7 @@ import psutil
 
 from rlprof_tracking.job.children import Children
 from rlprof_tracking.job.descendants import UNSEEN, Descendants
+from rlprof_tracking.job.evaluators import Evaluators
 from rlprof_tracking.job.member import NO_ROLE, RANK, Briefing, Hardware, Member, Report, Transport
 from rlprof_tracking.job.programs import Programs, with_cpu_time
 from rlprof_tracking.job.rank_shares import RankShares
@@ -53,7 +54,6 @@ class Job(Probe):
         faults: Faults,
     ) -> None:
         self.transports: list[Transport] = []
-        self.has_runners = False  #: whether a thread or a child has stepped an env
         self.threads: Threads | None = None
         self.children: Children | None = None
         self._briefing = briefing
@@ -65,8 +65,9 @@ class Job(Probe):
         self._rank_windows: list[Window] = []
         self._roles: Roles | None = None
         self._programs = Programs()
-        self._has_sure_runners = False
+        self._evaluations = Evaluators(records)
         self._member_pids: set[int] = set()  # of those that have reported in the open window
+        self._members_workers: set[int] = set()
         self._holds_reports = False
         self._updates = 0
         self._due_ns = 0
@@ -90,6 +91,11 @@ class Job(Probe):
         with self._faults.guard("follow child processes", ours=False, note=True):
             self.add_transport(children)
             self.children = children
+
+    @property
+    def has_runners(self) -> bool:
+        """Whether a thread or a child has stepped an env."""
+        return self._records.counts.has_runners
 
     @property
     def has_members(self) -> bool:
@@ -117,7 +123,10 @@ class Job(Probe):
             return hands_steps_on and (self.has_runners or awaits_runners)
         if self.has_members:
             return may_wait_in(phase)
-        return phase == "other" and self._programs.has_any and not self._records.counts_steps
+        return phase == "other" and not self._records.counts_steps and self._has_busy_children()
+
+    def _has_busy_children(self) -> bool:
+        return self._programs.has_any or (self._descendants is not None and self._descendants.are_busy)
 
     @contextlib.contextmanager
     def without_reports(self) -> Iterator[None]:
@@ -165,7 +174,7 @@ class Job(Probe):
     def close_window(self, window: OpenWindow) -> None:
         for transport in self.transports:
             transport.close_windows()
-        self._fetch(is_last=False, only_local=True)
+        self._fetch(is_last=False, own_members_only=True)
 
     def close(self) -> None:
         for transport in self.transports:
@@ -173,20 +182,20 @@ class Job(Probe):
 
     # Taking reports
 
-    def _fetch(self, is_last: bool, only_local: bool = False) -> None:
-        transports = [transport for transport in self.transports if transport.is_local or not only_local]
+    def _fetch(self, is_last: bool, own_members_only: bool = False) -> None:
+        transports = [transport for transport in self.transports if transport.is_local or not own_members_only]
         if self._holds_reports:
             return
         with self._lock:
             news = [(transport, transport.fetch(is_last)) for transport in transports]
-            reports = [(transport, *item) for transport, items in news for item in items.items() if item[1]]
-            self._has_sure_runners |= any(_surely_trains(member, report) for _, member, report in reports if report)
+            reports = [(each, member, report) for each, items in news for member, report in items.items() if report]
+            for _, member, report in reports:
+                self._learn_from(member, report)
             for transport, member, report in reports:
-                assert report is not None
                 if member.role == RANK:
                     self._take_from_rank(member, report)
                 else:
-                    self._take(self._with_final_role(member, report), report, transport.is_local)
+                    self._take(self._evaluations.with_final_role(member, report), report, transport.is_local)
             if self._roles is not None and news:
                 living = [member for _, items in news for member in items]
                 self._roles.keep_only({*living, *(member._replace(role=EVALUATOR) for member in living)})
@@ -197,10 +206,11 @@ class Job(Probe):
         for note in report.notes:
             self._faults.note(f"rank {member.name}: {note}")
 
-    def _with_final_role(self, member: Member, report: Report) -> Member:
-        others_train = self._has_sure_runners or self._records.has_trained or self._records.counts.has_steps
-        is_evaluator = member.role == ENV_RUNNER and report.may_evaluate and others_train
-        return member._replace(role=EVALUATOR) if is_evaluator else member
+    def _learn_from(self, member: Member, report: Report) -> None:
+        """What bears on the other reports of the same round."""
+        self._evaluations.add(member, report)
+        self._members_workers.update(report.workers)
+        self._member_pids.update(report.workers)
 
     def _take(self, member: Member, report: Report, is_local: bool) -> None:
         for note in report.notes:
@@ -210,14 +220,14 @@ class Job(Probe):
             self._roles.add(member, report)
             if is_local:
                 self._take_counts(member, report)
-        if member.role != EVALUATOR and (not is_local or self._counts(report)):
+        if member.role != EVALUATOR and (not is_local or self._adds_steps_of(report)):
             for episodes in report.episodes:
                 self._records.returns.add_from_member(episodes._replace(time_ns=self._now_ns + episodes.time_ns))
 
-    def _counts(self, report: Report) -> bool:
+    def _adds_steps_of(self, report: Report) -> bool:
         """Whether a member's steps and episodes are ones that the owner does not count itself."""
         records = self._records
-        is_envs_worker = not records.workers.isdisjoint((None, report.hardware.pid))
+        is_envs_worker = not {None, report.hardware.pid}.isdisjoint({*records.workers, *self._members_workers})
         return records.counts.envs_count and records.returns.envs_count and not is_envs_worker
 
     def _take_counts(self, member: Member, report: Report) -> None:
@@ -225,9 +235,9 @@ class Job(Probe):
         self._updates += sum(window.updates for window in report.windows)
         if member.role not in (ENV_RUNNER, WORKER):
             return
-        self.has_runners = True
+        self._records.counts.has_runners = True
         is_own_thread = report.hardware.pid == self._hardware().pid
-        if is_own_thread or self._counts(report):
+        if is_own_thread or self._adds_steps_of(report):
             self._records.counts.other_steps += sum(window.env_steps for window in report.windows)
             self._records.counts_steps = True
 
@@ -285,7 +295,3 @@ class Job(Probe):
         meta.cores = self._ranks.mean_cores() if roles is None else roles.cores(hardware)
         if roles is not None:
             meta.env = roles.env or meta.env
-
-
-def _surely_trains(member: Member, report: Report) -> bool:
-    return member.role in (ENV_RUNNER, WORKER) and not report.may_evaluate

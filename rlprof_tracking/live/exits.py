@@ -30,18 +30,20 @@ class ExitWatch:
     end: Callable[[str], None]  #: completes the run with a status, and closes this watch
     flush: Callable[[], None]  #: stores what has been measured, for when the script's handler decides what follows
     forget: Callable[[], None]  #: called in a forked child, which has no part in the run
+    hears_sigterm: bool = True  #: if not, SIGTERM reaches it only when another watch hears it
 
-    def open(self) -> None:
+    def open(self, hears_sigterm: bool = True) -> None:
+        self.hears_sigterm = hears_sigterm
         with _lock:
             if self not in _watches:
                 _watches.append(self)
-            _sigterm.want(True)
+            _sigterm.want(any(watch.hears_sigterm for watch in _watches))
 
     def close(self) -> None:
         with _lock:
             if self in _watches:
                 _watches.remove(self)
-            _sigterm.want(bool(_watches))
+            _sigterm.want(any(watch.hears_sigterm for watch in _watches))
 
 
 def end_open_runs(status: str | None = None) -> None:

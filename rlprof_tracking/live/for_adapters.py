@@ -1,6 +1,6 @@
 """All that an adapter may import of the profiler. `Hooks` has the calls by which it says what to measure."""
 
-import rlprof_tracking.live.unlaunched  # noqa: F401  (which follows forks)
+import rlprof_tracking.live.implicit_launch  # noqa: F401  (which follows forks)
 from rlprof_tracking.job.member import Member, Report
 from rlprof_tracking.job.ray_actors import RayActors
 from rlprof_tracking.live.defaults import DEFAULT_LOG_DIR

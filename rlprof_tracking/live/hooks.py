@@ -12,7 +12,7 @@ from rlprof_tracking.job.member import Report
 from rlprof_tracking.job.ranks import find_rank
 from rlprof_tracking.live import chunks, pauses
 from rlprof_tracking.live.exits import status_after
-from rlprof_tracking.live.life_cycle import LiveRun
+from rlprof_tracking.live.live_run import LiveRun
 from rlprof_tracking.live.loop import Loop
 from rlprof_tracking.live.options import OptionArguments, Options, check_options
 from rlprof_tracking.live.session import Inheritance, Session
@@ -308,7 +308,10 @@ class Hooks:
         self._started.counts.add(what, amount)
 
     def count(self, what: str, total: Callable[[], float]) -> None:
-        """The same from the framework's own running total. "buffer_bytes" is how full its replay buffer is."""
+        """The same from the framework's own running total. "buffer_bytes" is how full its replay buffer is.
+
+        "batches" stand for env steps unless a member of the job, such as a loader's worker, turns out to step an env.
+        """
         self._started.counts.follow(what, total)
 
     def episodes(self, returns: Sequence[float] | Floats, unless_envs_tell: bool = False) -> None:

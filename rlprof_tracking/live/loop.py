@@ -31,6 +31,11 @@ class Loop:
     #: It is such a process. It stores nothing, and its windows wait for `Hooks.report`.
     is_member: bool = False
 
+    @property
+    def is_child(self) -> bool:
+        """Whether it is a member that no framework looks after."""
+        return self.is_member and self.is_hand_written
+
     def all_writers(self) -> list[Any]:
         """A script's own loop does not say which it uses, so those in its variables are taken."""
         return [*(writers_in_scope() if self.is_hand_written else ()), *self.writers()]

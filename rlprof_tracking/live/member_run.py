@@ -1,6 +1,7 @@
 """What a child process measures for the run of its job. It stores nothing, prints nothing and waits for nobody.
 
 It begins with the child's first RL work. Its monitor sees when the owner wants reports, and posts them to the mailbox.
+Its `LiveRun` stays provisional, and is dropped at the end, because it has no folder of its own.
 """
 
 from __future__ import annotations
@@ -30,12 +31,18 @@ _INTERVAL_S = 600
 _UNASKED_WINDOWS = 5
 _UNASKED_S = 60.0
 _FETCH_WAIT_S = 0.2
+_SHORTEST_GAP_S = 0.02
+_GAP_PER_AGE = 0.02
 
 
-def is_measured_otherwise() -> bool:
-    """As the worker of a vector env is, or an actor of a framework."""
-    modules = libraries.known("worker_modules")
-    return any(frame.f_globals.get("__name__") in modules for frame in frames_of(threading.main_thread().ident or 0))
+def is_measured_otherwise(is_just_forked: bool = False) -> bool:
+    """As the worker of a vector env is, or an actor of a framework. A fork is one if the worker's module has made it."""
+    functions = libraries.known("worker_functions")
+    frames = frames_of(threading.main_thread().ident or 0)
+    if is_just_forked:
+        modules = {function.rpartition(".")[0] for function in functions}
+        return any(frame.f_globals.get("__name__") in modules for frame in frames)
+    return any(f"{frame.f_globals.get('__name__')}.{frame.f_code.co_name}" in functions for frame in frames)
 
 
 class MemberRun:
@@ -54,7 +61,9 @@ class MemberRun:
         self._guess = guess
         self._patience_s = max(_UNASKED_WINDOWS * briefing.interval_s, _UNASKED_S)
         self._role = RoleSoFar()
-        self._round: bytes | None = None  # the last that it has answered; `None` until it has announced itself
+        self._has_begun = False
+        self._round = b""  # the last that it has answered
+        self._age_s = 0.0
         self._unasked_s = 0.0
         self._is_over = False
         self._lock = threading.RLock()
@@ -90,34 +99,47 @@ class MemberRun:
 
     def _begin_with_first_work(self, entering: Section) -> bool:
         """Many a child resets an env only to see its shapes."""
-        if self._round is None and entering.phase != "env_reset":
+        if entering.phase != "env_reset":
             self.begin()
-        return self._round is None
+        return not self._has_begun
 
     def begin(self) -> None:
         """Tell the owner that this process is a member."""
         with self._lock:
-            if self._round is None and self.hooks.is_running:
-                self._round = b""
+            if not self._has_begun and self.hooks.is_running:
                 if self._session.envs.has_any:
                     self._session.forget_past()
                 with contextlib.suppress(OSError):
                     self._round = self._mailbox.round()
-                    self._mailbox.announce("member")
+                    self._mailbox.put(os.getpid(), "member")
+                self._has_begun = True
 
-    def _answer_if_asked(self) -> None:
-        if self._round is None:
-            return
-        self._unasked_s += LOOK_EVERY_S  # the clock would also count time in which the whole job was stopped
-        with contextlib.suppress(OSError):  # the owner is between two trainings, or gone
-            if (latest := self._mailbox.round()) != self._round:
-                self._round = latest
-                self._unasked_s = 0.0
-                self._mailbox.announce("member")  # each training has a folder of its own
-                self._session.envs.ask_for_fetch(_FETCH_WAIT_S)
-                self._post(is_last=False)
+    def _answer_if_asked(self) -> float:
+        """Returns the time until the next look. A child that lives only briefly must not keep its parent waiting."""
+        # The clock would also count time in which the whole job was stopped.
+        gap_s = min(max(self._age_s * _GAP_PER_AGE, _SHORTEST_GAP_S), LOOK_EVERY_S)
+        self._age_s += gap_s
+        if self._has_begun:
+            self._unasked_s += gap_s
+            with contextlib.suppress(OSError):  # the owner is between two trainings, or gone
+                self._answer()
         if self._unasked_s > self._patience_s:
             self.hand_over()
+        return gap_s
+
+    def _answer(self) -> None:
+        mailbox = self._mailbox
+        latest = mailbox.round()
+        is_called = mailbox.has(os.getpid(), "called")
+        if latest == self._round and not is_called:
+            return
+        self._round = latest
+        self._unasked_s = 0.0
+        mailbox.put(os.getpid(), "member")  # each training has a folder of its own
+        self._session.envs.ask_for_fetch(_FETCH_WAIT_S)
+        self._post(is_last=False)
+        if is_called:
+            mailbox.remove(os.getpid(), "called")
 
     def _post(self, is_last: bool) -> None:
         session = self._session
@@ -131,11 +153,11 @@ class MemberRun:
         self._mailbox.post(encode_reports((member, replace(report, **facts)) for member, report in reports))
 
     def _leave(self) -> None:
-        if self._round is not None:
+        if self._has_begun:
             with contextlib.suppress(OSError):
                 if not self._is_over:
                     self._post(is_last=True)
-                self._mailbox.withdraw(os.getpid())
+                self._mailbox.remove(os.getpid(), "member")
         self._is_over = True
 
     def _exit(self, status: int) -> NoReturn:

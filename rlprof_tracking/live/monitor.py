@@ -20,6 +20,7 @@ _BUDGET_TICK_S = 0.1
 #: Irregular, so that the readings cannot keep time with the loop or with NVML's own period.
 _GPU_TICK_S = (0.1, 0.2)
 _FETCH_WAIT_S = 0.5
+_FIRST_WAKE_S = 0.02
 _STOP = "stop"
 
 Request = str | threading.Event | None
@@ -38,7 +39,7 @@ class Monitor:
         interval_s: float,
         has_budget: bool,
         on_tick: Callable[[bool], None],
-        on_wake: Callable[[], object],
+        on_wake: Callable[[], float | None],
         faults: Faults,
     ) -> None:
         self._session = session
@@ -48,6 +49,7 @@ class Monitor:
         self._has_budget = has_budget
         self._on_tick = on_tick
         self._on_wake = on_wake
+        self._wake_gap_s = _FIRST_WAKE_S if session.loop.is_child else LOOK_EVERY_S
         self._faults = faults
         self._random = random.Random(0)
         # Unlike an Event, this may be used from a signal handler.
@@ -95,12 +97,12 @@ class Monitor:
         request = None
         while request is None and (left_s := deadline - time.monotonic()) > 0:
             with contextlib.suppress(Empty):
-                request = self._requests.get(timeout=min(left_s, LOOK_EVERY_S))
+                request = self._requests.get(timeout=min(left_s, self._wake_gap_s))
             if suspensions is not None:
                 self._leave_out(suspensions)
             if request != _STOP:
                 with self._faults.guard("follow the job"):
-                    self._on_wake()
+                    self._wake_gap_s = self._on_wake() or LOOK_EVERY_S
         return request
 
     def _leave_out(self, suspensions: SuspensionWatch) -> None:

@@ -73,7 +73,7 @@ class Budget:
 
 
 class OptionArguments(TypedDict, total=False):
-    """What the constructors accept. `docs/options.md` explains each."""
+    """What the constructors accept. `docs/reference.md` explains each."""
 
     trackers: Any
     log_dir: str | os.PathLike[str]

@@ -35,6 +35,7 @@ class ScriptRun:
         self._needs_env = needs_env
         self._has_env = False
         self._has_members = False
+        self._has_updated = False  # by the last look from the loop
         self._has_begun = False  # set-up is over
         self._due_s = 0.0
         self._lock = threading.Lock()
@@ -80,10 +81,14 @@ class ScriptRun:
     def _look_from_loop(self, entering: Section) -> bool:
         if (session := self._provisional) is None:
             return False
-        if self._has_env and not self._has_begun:
+        if entering.phase == "update" and not self._has_begun:
+            session.job.look_for_children()  # a learner may have its first batch before the monitor has looked
+            self._has_members |= session.job.has_members
+        if (self._has_env or (self._has_members and not self._has_updated)) and not self._has_begun:
             if entering.phase == "env_reset":
                 return True
             self._begin(session)
+        self._has_updated = session.stopwatch.has_updated
         self._keep_if_training(session)
         return False
 

@@ -168,7 +168,7 @@ class Session:
         if loop.members is not None:
             job.add_transport(loop.members, has_driver=True)
             return
-        if loop.is_hand_written or not loop.is_member:  # a framework knows the threads of its own actors
+        if loop.is_child or not loop.is_member:  # a framework knows the threads of its own actors
             self.threads = Threads(self._timers, self._clock, self.hardware, self._side_probes, self._faults)
         if self.threads is not None and not loop.is_member:
             job.follow_threads(self.threads)
@@ -183,7 +183,7 @@ class Session:
             job.follow_children(Children(ChildBriefing(options.interval_s, options.hotspots, own_run, is_launch=False)))
 
     def _sampler_for(self, stopwatch: Stopwatch, age_s: float) -> Probe:
-        waits = may_wait_in if self.loop.is_member and self.loop.is_hand_written else self.job.may_wait_in
+        waits = may_wait_in if self.loop.is_child else self.job.may_wait_in
         if not self._has_sampler:
             return WaitsWithoutSampler(waits) if self._clock.is_real else Probe()
         hotspots = Hotspots(stopwatch, self.envs, self._axis, self._reader, age_s)
@@ -355,7 +355,8 @@ class Session:
         windows = tuple(closed.popleft() for _ in range(len(closed)))
         now_ns = self._clock.now_ns()
         episodes = tuple(batch._replace(time_ns=batch.time_ns - now_ns) for batch in self.returns.take_for_owner())
-        return Report(windows, self.hardware(), self.envs.describe(), list(self._faults.notes), episodes)
+        workers = tuple(filter(None, self.envs.records.workers))
+        return Report(windows, self.hardware(), self.envs.describe(), list(self._faults.notes), episodes, workers)
 
     def describe(self, meta: RunMeta) -> None:
         meta.framework = self.loop.framework

@@ -24,6 +24,7 @@ class Counts(Probe):
         self.script_steps: int | None = None
         self.other_steps = 0  #: of watched envs, beyond those on the stopwatch; the job's members have made most
         self.envs_count = True
+        self.has_runners = False  #: whether a thread or a child has stepped an env
         self.levels: dict[str, Callable[[], float]] = {}  #: kept among the window's peaks, such as "buffer_bytes"
         self._stopwatch = stopwatch
         self._added: Counter[str] = Counter()
@@ -54,11 +55,18 @@ class Counts(Probe):
     @property
     def has_steps(self) -> bool:
         """Whether steps are counted even without a watched env."""
-        return self.script_steps is not None or "env_steps" in self._added
+        return self.script_steps is not None or "env_steps" in self._added or "batches" in self._added
+
+    @property
+    def own_steps(self) -> int:
+        """Those that this thread has made in watched envs."""
+        return self._stopwatch.env_steps
 
     def steps(self) -> int:
         if self.script_steps is not None:
             return self.script_steps
+        if "batches" in self._added and not self.has_runners:
+            return self._total("batches")
         return self._stopwatch.env_steps + self.other_steps + self._total("env_steps")
 
     @property

@@ -33,8 +33,8 @@ class Library(NamedTuple):
     #: Layers that record returns for the library's own logs. Ours are summed at the same layer, so that they agree.
     return_recorders: tuple[str, ...] = ()
     pools: tuple[PoolClass, ...] = ()
-    #: A child process that runs within one of these modules is measured in another way, and is no member of the job.
-    worker_modules: tuple[str, ...] = ()
+    #: A child process that runs one of these, as "module.function", is measured in another way, and is no member.
+    worker_functions: tuple[str, ...] = ()
 
 
 # Libraries are loaded for the whole process.

@@ -1,5 +1,6 @@
 """Jobs that know nothing of the profiler but `phase`, and time themselves. Each leaves its truth in truth.json."""
 
+import ctypes
 import json
 import multiprocessing as mp
 import os
@@ -160,6 +161,45 @@ def with_evaluator():
     evaluator.start()
     trainer()
     evaluator.join()
+
+
+def checks_its_env_and_evolves():
+    episode(Walk())
+    return {"steps": 10 + pool("terminated", "evaluate")["steps"]}
+
+
+def _step_a_pool():
+    envs = gym.vector.AsyncVectorEnv([Walk] * 2, context="fork")
+    envs.reset()
+    for _ in range(10):
+        envs.step([0, 0])
+    envs.close()
+
+
+def child_with_a_pool(kind):
+    child = mp.get_context(kind).Process(target=_step_a_pool)
+    child.start()
+    child.join()
+    return {"steps": 20}
+
+
+def _get_stuck(has_stepped):
+    episode(Walk())
+    has_stepped.set()
+    ctypes.PyDLL(None).pause()  # which holds the GIL
+    ctypes.PyDLL(None).sleep(1000)
+
+
+def terminates_a_stuck_child():
+    context = mp.get_context("fork")
+    has_stepped = context.Event()
+    child = context.Process(target=_get_stuck, args=[has_stepped])
+    child.start()
+    has_stepped.wait()
+    episode(Walk())
+    child.terminate()
+    child.join()
+    return {"status": child.exitcode}
 
 
 def inherited_env():

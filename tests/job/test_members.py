@@ -2,6 +2,7 @@
 
 import json
 import os
+import signal
 import tempfile
 from pathlib import Path
 
@@ -94,6 +95,27 @@ def test_an_evaluators_steps_are_not_training():
     truth, summary = truth_and_summary("with_evaluator")
     assert (summary["env_steps"], summary["episodes"] * 10) == (truth["steps"], truth["steps"])
     assert (list(summary["roles"]), summary["bottleneck_role"]) == (["worker", "evaluator"], None)
+
+
+def test_a_check_of_the_env_does_not_make_evaluators_of_an_evolution_strategy():
+    truth, summary = truth_and_summary("checks_its_env_and_evolves")
+    assert (summary["env_steps"], "evaluator" in summary["roles"]) == (truth["steps"], False)
+
+
+@pytest.mark.parametrize("kind", ["fork", "spawn"])
+def test_a_child_that_has_a_pool_of_env_workers_counts_their_steps_once(kind):
+    assert truth_and_summary("child_with_a_pool", kind)[1]["env_steps"] == 20
+
+
+def test_a_member_that_is_stuck_in_c_still_dies_by_sigterm():
+    assert truth_and_summary("terminates_a_stuck_child")[0]["status"] == -signal.SIGTERM
+
+
+def test_sigterm_leaves_no_folder_of_the_job_behind():
+    Path("tmp").mkdir()
+    Path("train.py").write_text("import os, signal; os.kill(os.getpid(), signal.SIGTERM)")
+    done = python("-m", "rlprof_tracking", "run", "train.py", check=False, TMPDIR=str(Path("tmp").absolute()))
+    assert (done.returncode, list(Path("tmp").iterdir())) == (-signal.SIGTERM, [])
 
 
 def test_a_raw_fork_steps_its_parents_env_and_keeps_its_exit_status():

@@ -55,5 +55,5 @@ def test_constructing_writes_nothing():
 
 
 def test_every_option_is_documented():
-    manual = (ROOT / "docs/options.md").read_text()
+    manual = (ROOT / "docs/reference.md").read_text()
     assert [name for name in OptionArguments.__annotations__ if f"`{name}`" not in manual] == []

@@ -109,7 +109,7 @@ class Fit:
             else:
                 if self._env is not None and not has_envs:
                     hooks.note(f"env={self._env!r} names no env of the module, so steps are batches")
-                hooks.count("env_steps", lambda: self._batches)
+                hooks.count("batches", lambda: self._batches)
                 step = trainer.fit_loop.epoch_loop.total_batch_idx if trainer.global_step else 0
             batches = trainer.num_training_batches * max(trainer.max_epochs or -1, 0) or float("inf")
             steps = trainer.max_steps if trainer.max_steps > 0 else float("inf")

@@ -35,6 +35,6 @@ _LIBRARY = Library(
     reward_changers=tuple(f"stable_baselines3.{name}" for name in ("VecNormalize", "EpisodicLifeEnv", "AtariWrapper")),
     return_recorders=("stable_baselines3.Monitor",),
     pools=(_SUBPROC_VEC_ENV,),
-    worker_modules=("stable_baselines3.common.vec_env.subproc_vec_env",),
+    worker_functions=("stable_baselines3.common.vec_env.subproc_vec_env._worker",),
 )
 register(Adapter(_LIBRARY, wakes_on=("stable_baselines3",), attach=_attach))

@@ -66,7 +66,7 @@ def profile_trial(trainable: Any, options: Mapping[str, Any]) -> None:
 
 register(
     Adapter(
-        Library(worker_modules=("ray._private.worker",)),
+        Library(worker_functions=("ray._private.worker.main_loop",)),
         ("ray.tune.callback",),
         _attach,
         with_defaults=with_trial_defaults,

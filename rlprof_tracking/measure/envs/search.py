@@ -15,6 +15,7 @@ from rlprof_tracking.measure.stacks import outwards, variables_of
 _MAX_DEPTH = 4
 _MAX_OBJECTS = 5000
 _MAX_ITEMS = 64  # larger containers hold data
+_MAX_WORKERS = 512
 _WORKER_DEPTH = 3  # a list, a worker in it, and the worker's process
 _WORKERS = (
     ("multiprocessing.process", "BaseProcess"),
@@ -50,13 +51,19 @@ def workers_of(layers: Iterable[object]) -> set[int | None]:
     kinds = tuple(filter(None, classes))
     level = list(layers)
     for _ in range(_WORKER_DEPTH):
-        containers = [item for item in level if isinstance(item, (list, tuple))]
+        containers = [item for item in level if type(item) in (list, tuple)]
         level = [child for item in level if is_plain_object(item) for child in held_values(item)]
-        level += [container[0] for container in containers if container]
+        level += [item for container in containers for item in container[:_MAX_WORKERS]]
         if workers := [item for item in level if issubclass(type(item), kinds)]:
-            return {own(worker, "pid") if type(worker).__name__ == "Popen" else None for worker in workers}
-        del level[_MAX_OBJECTS // 10 :]
+            return set(filter(None, map(_pid_of, workers))) or {None}
+        del level[_MAX_OBJECTS:]
     return set()
+
+
+def _pid_of(worker: object) -> Any:
+    """The `pid` of a process of multiprocessing raises once that is closed."""
+    is_of_multiprocessing = hasattr(type(worker), "pid")
+    return own(own(worker, "_popen") if is_of_multiprocessing else worker, "pid")
 
 
 def has_action_space(env: object) -> bool:

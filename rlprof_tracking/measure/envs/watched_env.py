@@ -53,6 +53,15 @@ class EnvRecords:
     #: These count when the window closes, unless the loop has been seen to train by then.
     unsure_steps: int = 0
     unsure_returns: list[tuple[Sequence[float], int]] = field(default_factory=list)
+    _without_workers: set[tuple[str, ...]] = field(default_factory=set)
+
+    def find_workers(self, stack: layers.Stack) -> set[int | None]:
+        """A loop may make a new env for each episode, so one of each kind is searched."""
+        kind = layers.class_names(stack)
+        workers = set() if kind in self._without_workers else workers_of(stack)
+        if not workers:
+            self._without_workers.add(kind)
+        return workers
 
 
 class WatchedEnv:
@@ -78,7 +87,7 @@ class WatchedEnv:
         self.pool = pool
         self.n_envs = layers.count_envs(layers.first_stack(env))
         self.timed = TimedEnv(env, records.timers, sums_rewards=is_read and pool is None)
-        self._workers = workers_of(layers.first_stack(env)) if pool is None else set()
+        self._workers = records.find_workers(layers.first_stack(env))
         self._records = records
         self._steps_in_call = self.n_envs if is_read else 0
         self._is_held_for_evaluation: bool | None = None

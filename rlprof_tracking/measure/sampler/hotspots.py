@@ -53,7 +53,7 @@ class Hotspots(Probe):
         #: Whether a wait in this phase may be one for another member of the job.
         self.may_wait_in: Callable[[str], bool] = lambda phase: False
         self._envs = envs
-        self._thread = stopwatch.thread
+        self._stopwatch = stopwatch
         self._axis = axis
         self._reader = reader
         self._age_s = age_s
@@ -87,7 +87,7 @@ class Hotspots(Probe):
 
     def add_lap(self, window: OpenWindow, lap: Lap) -> None:
         own = self._reader.read(self.sampler.take(), self._envs.base_packages)
-        from_workers = self._envs.take_samples(self._thread)
+        from_workers = self._envs.take_samples(self._stopwatch.thread)
         if self.marked is not None:
             self._learn_the_loop(own, lap)
         steps_ended_ns, _ = lap.intervals.of_phase("env_step")
@@ -129,7 +129,10 @@ class Hotspots(Probe):
 
     def _is_wait(self, sample: Sample, trail: Trail) -> bool:
         phase = "other" if sample.state is ThreadState.WAITING_FOR_GIL else trail.phase
-        return self.may_wait_in(phase) and waits_for_another(sample)
+        # A thread with no RL work of its own has nothing that a sleep could stand for.
+        has_work = self._stopwatch.has_updated or self._stopwatch.env_steps or sample.place.phase != "other"
+        only_polls = sample.state is ThreadState.WAITING and not has_work
+        return self.may_wait_in(phase) and (only_polls or waits_for_another(sample))
 
     def _stall(self, wait: LongWait, *sources: Sequence[Sample]) -> Stall:
         """With the stack on which most of it went, from the first source that saw it."""

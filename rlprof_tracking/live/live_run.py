@@ -10,6 +10,7 @@
 from __future__ import annotations
 
 import contextlib
+import os
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
@@ -51,7 +52,8 @@ class LiveRun:
         self.publisher = Publisher(options, self.faults)
         self.session: Session | None = None
         self.rank: int | None = None  #: known once something has been stored
-        self.on_wake: Callable[[], object] = lambda: None  #: called by the monitor, a few times a second
+        #: Called by the monitor a few times a second. It may return how soon it wants to be called again.
+        self.on_wake: Callable[[], float | None] = lambda: None
         self.on_new_thread: Callable[[], object] = lambda: None  #: called by a side thread before it becomes a member
         self._is_asked_to_stop = False  # anything calls `should_stop`
         self.after_session: list[Callable[[], object]] = []
@@ -123,7 +125,8 @@ class LiveRun:
                 self._carry_on(session)
             if self.state is not State.RUNNING:
                 self._move_to(State.PROVISIONAL)
-            self._exits.open()
+            # A child must die by SIGTERM at once, as it would without us.
+            self._exits.open(hears_sigterm=not session.loop.is_child)
             if not provisional:
                 self.keep()
             session.start()
@@ -153,7 +156,7 @@ class LiveRun:
         self.rank = session.rank
         if (mailbox := Mailbox.inherited()) is not None:
             with contextlib.suppress(OSError):
-                mailbox.announce("run")
+                mailbox.put(os.getpid(), "run")
         if session.world_size > 1:
             self._ranks = Ranks(session.rank, session.world_size, self.faults)
         if self._ranks is not None and session.rank:

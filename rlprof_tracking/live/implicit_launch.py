@@ -13,11 +13,12 @@ import sys
 from types import ModuleType
 from typing import Any
 
+from rlprof_tracking.job.before_kill import LastCall
 from rlprof_tracking.job.mailbox import ChildBriefing, Mailbox
 from rlprof_tracking.live import options, pauses
 from rlprof_tracking.live.hooks import Hooks, on_start, running
 from rlprof_tracking.live.hosts import adapters
-from rlprof_tracking.live.launch import Launch, OwnLoop
+from rlprof_tracking.live.launch import Launch, OwnRun
 from rlprof_tracking.live.member_run import MemberRun, is_measured_otherwise
 from rlprof_tracking.live.script_run import ScriptRun
 from rlprof_tracking.live.session import Inheritance
@@ -43,17 +44,18 @@ class ChildLaunch(Launch):
         self._has_own_run = False
         super().__init__({name: value for name, value in briefing.options.items() if name != "run_name"})
 
-    def _make_loop(self) -> OwnLoop:
+    def _make_own_run(self) -> OwnRun:
         self._member = MemberRun(self._jobs_mailbox, self._briefing, self._inheritance and self._inheritance.guess)
         if self._briefing.is_launch:
             options.overrides.update(self.options)
         return self._member
 
-    def _make_trials_loop(self) -> ScriptRun | None:
+    def _make_trials_run(self) -> ScriptRun | None:
         return ScriptRun() if self._briefing.is_launch else None
 
     def install_in_child(self) -> None:
         self.install(any_script=False)
+        LastCall(self._jobs_mailbox, self.patches)
         self._signs.on_import("torch", self._wait_for_torch)
         for env in self._inheritance.envs[-_MAX_INHERITED_ENVS:] if self._inheritance else ():
             self.patches.method(env, "step", self._watch_at_first_step)
@@ -124,10 +126,10 @@ class ChildLaunch(Launch):
 
 
 class AutoLaunch(Launch):
-    def _make_loop(self) -> OwnLoop:
+    def _make_own_run(self) -> OwnRun:
         return ScriptRun(needs_env=True)
 
-    def _make_trials_loop(self) -> ScriptRun:
+    def _make_trials_run(self) -> ScriptRun:
         return ScriptRun(needs_env=True)
 
 
@@ -145,7 +147,7 @@ def can_launch(loaded: str) -> bool:
 
 def launch(inheritance: Inheritance | None = None) -> None:
     """Give this process the launch that its environment asks for."""
-    if Launch.current is not None or is_measured_otherwise():
+    if Launch.current is not None or is_measured_otherwise(is_just_forked=inheritance is not None):
         return
     if (mailbox := Mailbox.inherited()) is not None:
         # The job may be over, or the owner another release of this package.
