@@ -12,11 +12,11 @@ import rlprof_tracking.adapters  # noqa: F401  (which registers them)
 from rlprof_tracking.live.handle import RunHandle
 from rlprof_tracking.live.hooks import Hooks, running
 from rlprof_tracking.live.hosts import ProfilerHost
+from rlprof_tracking.live.implicit_launch import member_hooks
 from rlprof_tracking.live.loop import Loop
 from rlprof_tracking.live.options import OptionArguments
 from rlprof_tracking.live.session import Session
 from rlprof_tracking.live.stopping import exit_at_a_step
-from rlprof_tracking.live.implicit_launch import member_hooks
 from rlprof_tracking.measure.envs.layers import can_watch
 from rlprof_tracking.measure.patch.hiding import compiled_as
 from rlprof_tracking.measure.patch.references import Reference, refer_to

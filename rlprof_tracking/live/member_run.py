@@ -36,7 +36,7 @@ _GAP_PER_AGE = 0.02
 
 
 def is_measured_otherwise(is_just_forked: bool = False) -> bool:
-    """As the worker of a vector env is, or an actor of a framework. A fork is one if the worker's module has made it."""
+    """As a vector env's worker is, or a framework's actor. A fork is one if the worker's module has made it."""
     functions = libraries.known("worker_functions")
     frames = frames_of(threading.main_thread().ident or 0)
     if is_just_forked:

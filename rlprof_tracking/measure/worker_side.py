@@ -55,10 +55,9 @@ class _Watch:
         self._env_id = env_id_of(layers.first_stack(env)[-1])
         self._episodes: list[tuple[int, float]] = []
         self._calls = 0  # since the last answer
-        step_timer = self._timed.step_timer(step_span(self._timed.name), has_results=True)
-        self._timers.patches.method(env, "step", self._noting_episodes(step_timer))
+        self._timers.patches.method(env, "step", self._step_timer())
         if has_method(env, "reset"):
-            self._timers.patches.method(env, "reset", self._noting_episodes(self._timed.reset_timer()))
+            self._timers.patches.method(env, "reset", self._reset_timer())
         hide_patches(self._hiding)
         self._stopwatch.tasks.append(self._stop_if_abandoned)
         self._stopwatch.start()
@@ -69,20 +68,46 @@ class _Watch:
         if request.hotspots:
             self._sampler.start()
 
-    def _noting_episodes(self, timed: Around) -> Around:
+    def _step_timer(self) -> Around:
+        """A worker wakes with cold caches for each step, so this is one frame. No signal handler raises here."""
         env = self._timed
+        stopwatch = self._stopwatch
+        span = step_span(env.name)
 
-        def call(original: Original, /, *args: Any, **kwargs: Any) -> Any:
+        def step(original: Original, /, *args: Any, **kwargs: Any) -> Any:
+            outer = stopwatch.section
+            env.step.stopwatch = stopwatch
+            stopwatch.enter(span)
+            try:
+                result = original(*args, **kwargs)
+            finally:
+                stopwatch.switch_to(outer)
+                env.step.stopwatch = None
             self._calls += 1
-            result = timed(original, *args, **kwargs)
+            if env.outermost_sums is not None:
+                env.outermost_sums.add_step(result)
             if env.ended or env.cut:
-                ended_ns = round(self._stopwatch.since_s * 1e9)
-                self._episodes += [(ended_ns, value) for value in (*env.ended, *env.cut)]
-                env.ended.clear()
-                env.cut.clear()
+                self._note_episodes()
             return result
 
-        return call
+        return step
+
+    def _reset_timer(self) -> Around:
+        timed = self._timed.reset_timer()
+
+        def reset(original: Original, /, *args: Any, **kwargs: Any) -> Any:
+            result = timed(original, *args, **kwargs)
+            self._note_episodes()
+            return result
+
+        return reset
+
+    def _note_episodes(self) -> None:
+        env = self._timed
+        ended_ns = round(self._stopwatch.since_s * 1e9)
+        self._episodes += [(ended_ns, value) for value in (*env.ended, *env.cut)]
+        env.ended.clear()
+        env.cut.clear()
 
     def _stop_if_abandoned(self, entering: Section) -> bool:
         if self._calls > _ABANDONED_STEPS:

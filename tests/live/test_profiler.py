@@ -387,6 +387,6 @@ def test_the_log_stays_bounded_without_the_monitors_help(clock):
         for _ in range(100_000):
             with prof.phase("work"):
                 clock.spend("", 0.01)
-            longest = max(longest, len(prof._session.stopwatch._log._entries))
+            longest = max(longest, len(prof._session.stopwatch._log.changes))
     assert longest < 150_000  # of 400,000
     assert (times(prof.summary()), prof.summary()["phase_stats"]["work"]["calls"]) == ({"work": 1000}, 100_000)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from array import array
 from collections.abc import Iterable
 from dataclasses import dataclass
 
@@ -11,6 +12,7 @@ from rlprof_tracking.measure.open_window import OpenWindow
 from rlprof_tracking.measure.probe import Probe
 from rlprof_tracking.measure.timing.cpu_use import Floats, Ints
 from rlprof_tracking.measure.timing.laps import Lap, Suspension, lengths_without
+from rlprof_tracking.measure.timing.phase_log import take_all
 from rlprof_tracking.measure.timing.stopwatch import Stopwatch
 
 # The kinds of calls.
@@ -43,11 +45,9 @@ class Calls:
         return whole_ns.astype(np.float64), awaited_ns.astype(np.float64)
 
 
-def take_calls(log: list[float]) -> Calls:
+def take_calls(log: array[float]) -> Calls:
     """Remove and return those in a log, which has the start, the end and the kind of each. Any thread may do that."""
-    taken = log[:]
-    del log[: len(taken)]
-    starts_s, ends_s, kinds = np.array(taken).reshape(-1, 3).T
+    starts_s, ends_s, kinds = np.array(take_all(log)).reshape(-1, 3).T
     return Calls(np.rint(starts_s * 1e9).astype(np.int64), np.rint(ends_s * 1e9).astype(np.int64), kinds)
 
 

@@ -51,7 +51,7 @@ def workers_of(layers: Iterable[object]) -> set[int | None]:
     kinds = tuple(filter(None, classes))
     level = list(layers)
     for _ in range(_WORKER_DEPTH):
-        containers = [item for item in level if type(item) in (list, tuple)]
+        containers: list[Any] = [item for item in level if type(item) in (list, tuple)]
         level = [child for item in level if is_plain_object(item) for child in held_values(item)]
         level += [item for container in containers for item in container[:_MAX_WORKERS]]
         if workers := [item for item in level if issubclass(type(item), kinds)]:

@@ -39,7 +39,7 @@ class TimedEnv:
         self.ended: list[float] = []  #: the returns of the episodes that the env has ended; the owner takes them out
         self.cut: list[float] = []  #: those of the episodes that a reset has cut off
         self._timers = timers
-        self._step = EnvStep()
+        self.step = EnvStep()
         self._layers: list[Reference] = []
         self._inner_ids: list[tuple[Reference, list[int]]] = []
         self._sums_rewards = sums_rewards
@@ -74,6 +74,7 @@ class TimedEnv:
         raw_layers = map(layer_with_raw_rewards, stacks) if self._sums_rewards else ()
         earlier = {id(layer): self._sums.get(id(layer)) for layer in self.layers()}
         self._sums = {id(raw): earlier.get(id(raw)) or RewardSums(raw, self.ended, self.cut) for raw in raw_layers}
+        self.outermost_sums = self._sums.get(self._outermost_id)
         self.stacks = []
         self._layers = [refer_to(env)]
         self._inner_ids = []
@@ -104,7 +105,7 @@ class TimedEnv:
                 continue
             on_result = sums.add_step if sums and method == method_with_results(layer) else None
             if _takes_one_argument(getattr(layer, method)):
-                timer = layer_timer(span, self._step, on_result)
+                timer = layer_timer(span, self.step, on_result)
             else:
                 timer = _telling(on_result, self._timers.timer(span))
             self._timers.patches.method(layer, method, timer)
@@ -120,14 +121,14 @@ class TimedEnv:
         timed = self._timers.timer(span)
 
         def step(original: Original, /, *args: Any, **kwargs: Any) -> Any:
-            outer_stopwatch = self._step.stopwatch
+            outer_stopwatch = self.step.stopwatch
             try:
-                self._step.stopwatch = self._timers.stopwatch()
+                self.step.stopwatch = self._timers.stopwatch()
                 result = timed(original, *args, **kwargs)
             finally:
-                self._step.stopwatch = outer_stopwatch
-            if has_results and (sums := self._sums.get(self._outermost_id)):
-                sums.add_step(result)
+                self.step.stopwatch = outer_stopwatch
+            if has_results and self.outermost_sums is not None:
+                self.outermost_sums.add_step(result)
             return result
 
         return step

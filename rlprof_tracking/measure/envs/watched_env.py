@@ -5,6 +5,7 @@ from __future__ import annotations
 import enum
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from threading import get_ident
 from typing import Any
 
 from rlprof_tracking.measure.counts import Counts
@@ -18,7 +19,7 @@ from rlprof_tracking.measure.patch.references import refer_to
 from rlprof_tracking.measure.patch.stubs import Around, Original
 from rlprof_tracking.measure.returns import Returns
 from rlprof_tracking.measure.timing.spans import Span
-from rlprof_tracking.measure.timing.stopwatch import Stopwatch
+from rlprof_tracking.measure.timing.stopwatch import Section, Stopwatch
 from rlprof_tracking.measure.timing.timers import Timers
 from rlprof_tracking.records.keys import safe_name
 
@@ -92,6 +93,7 @@ class WatchedEnv:
         self._steps_in_call = self.n_envs if is_read else 0
         self._is_held_for_evaluation: bool | None = None
         self._use: Use | None = None  # of its last step; `None` after a reset
+        self._trains_from: Section | None = None  # where its last step was called, if that was one of training
         self._under_evaluation = records.timers.timer(_GUESSED_EVALUATION)
 
         patches = records.timers.patches
@@ -161,8 +163,41 @@ class WatchedEnv:
         span = step_span(layer, counted=kind == calls.STEP, pool=self.pool.number if self.pool else 0)
         timed = self.timed.step_timer(span, has_results)
         steps = self._steps_in_call if kind == calls.STEP else 0
+        find_stopwatch = records.timers.stopwatches.get
+        counts = records.counts
+        pool = self.pool
+        timed_env = self.timed
+        under_way = timed_env.step
 
         def step(original: Original, /, *args: Any, **kwargs: Any) -> Any:
+            """Between real work each further frame costs microseconds, so a step like the last one takes no other."""
+            stopwatch = find_stopwatch(get_ident())
+            if stopwatch is None or (outer := stopwatch.section) is not self._trains_from or records.before_step:
+                return judged_step(original, *args, **kwargs)
+            try:
+                under_way.stopwatch = stopwatch
+                stopwatch.enter(span)
+                began_s = stopwatch.since_s
+                result = original(*args, **kwargs)
+            finally:
+                under_way.stopwatch = None
+                try:
+                    stopwatch.switch_to(outer)
+                finally:
+                    stopwatch.section = outer  # in case a signal handler has raised in the line above
+            call = (began_s, stopwatch.since_s, kind)
+            stopwatch.env_calls.extend(call)
+            if pool is not None and pool.is_in_contact:
+                pool.log.extend(call)
+            if counts.envs_count:
+                stopwatch.env_steps += steps
+            if has_results and timed_env.outermost_sums is not None:
+                timed_env.outermost_sums.add_step(result)
+            if timed_env.ended or timed_env.cut:
+                self._take_returns()
+            return result
+
+        def judged_step(original: Original, /, *args: Any, **kwargs: Any) -> Any:
             stopwatch = records.timers.stopwatch() or self._adopt_thread()
             if stopwatch is None:
                 return original(*args, **kwargs)
@@ -173,6 +208,7 @@ class WatchedEnv:
                 records.before_step()
             if self._use is not Use.TRAINING or place.in_evaluation:
                 self._begin_use(stopwatch)
+            self._trains_from = stopwatch.section if self._use is Use.TRAINING else None
             is_counted = self._use is Use.TRAINING or self._use is Use.UNSURE
             result = self._call(
                 stopwatch, self._use, kind if is_counted else calls.IGNORED, timed, original, args, kwargs
@@ -191,6 +227,10 @@ class WatchedEnv:
         is_anothers_worker = None in self._records.workers and not self._workers
         return None if is_anothers_worker else self._records.timers.adopt()
 
+    def _forget_use(self) -> None:
+        self._use = None
+        self._trains_from = None
+
     def _begin_use(self, stopwatch: Stopwatch) -> None:
         self._use = self._judge(stopwatch)
         self._records.has_trained |= self._use is Use.TRAINING
@@ -206,7 +246,7 @@ class WatchedEnv:
             if stopwatch is None:
                 result = timed(original, *args, **kwargs)
                 self._take_returns(wanted=False)
-                self._use = None
+                self._forget_use()
                 return result
             if stopwatch.section.place.in_step or stopwatch.section.place.in_reset:
                 return timed(original, *args, **kwargs)
@@ -217,7 +257,7 @@ class WatchedEnv:
             result = self._call(stopwatch, use, kind, timed, original, args, kwargs)
             self._take_returns(wanted=cuts_training)
             if "reset_mask" not in (kwargs.get("options") or ()):
-                self._use = None
+                self._forget_use()
             return result
 
         return reset

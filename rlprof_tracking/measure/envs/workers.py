@@ -7,6 +7,7 @@ trainer's waits when a window closes.
 from __future__ import annotations
 
 import threading
+from array import array
 from collections import deque
 from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
@@ -50,7 +51,7 @@ class WorkerPool:
         self.number = number
         self.size = len(env.processes)
         self.description = Description(self.size, [()])  #: of the watched env; the workers add their layers to it
-        self.log: list[float] = []  #: the trainer's calls since the last fetch
+        self.log = array("d")  #: the trainer's calls since the last fetch
         self.cpu = WorkerCpu(process.pid for process in env.processes)
         self.is_in_contact = False
         self._may_contact = True

@@ -5,6 +5,7 @@ Totals say how long each phase took. Stalls, the timeline and a device's use by 
 
 from __future__ import annotations
 
+from array import array
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -15,9 +16,9 @@ from rlprof_tracking.measure.clock import Clock
 from rlprof_tracking.measure.timing.cpu_use import CpuUse, Floats, Ints
 
 #: The CPU clock is a system call, so it is read at a change of phase only if the last reading is this old.
-_CPU_GAP_S = 0.002
+_CPU_GAP_S = 0.004
 #: To learn what short phases use, it is also read at the first few changes in each round of this length.
-_CPU_ROUND_S = 0.05
+_CPU_ROUND_S = 0.1
 _READINGS_IN_ROUND = 8
 #: This many changes take a few MB.
 _FULL = 60_000
@@ -39,26 +40,20 @@ class Intervals:
         return self.edges_ns[1:][chosen], self.lengths_ns[chosen]
 
 
-class _Indexes(dict[str, int]):
-    def __missing__(self, name: str) -> int:
-        self[name] = len(self)
-        return self[name]
-
-
 class PhaseLog:
     """The timed thread adds to it, and any thread may take from it."""
 
     def __init__(self, clock: Clock, on_full: Callable[[], object]) -> None:
-        self.cpu_due_s = 0.0
+        #: The index of a phase, then the time at which it ended, and so on. A list would keep an object for each.
+        self.changes = array("d")
         self._cpu_ns = clock.cpu_ns
         self._now = clock.now
         self._on_full = on_full
-        self._entries: list[Any] = []  # a phase, then the time at which it ended, and so on
         self._cpu_readings: list[tuple[float, int]] = []
         self._round_began_s = 0.0
         self._readings_left = _READINGS_IN_ROUND
         self._cpu_use = CpuUse(long_ns=_CPU_GAP_S * 1e9)
-        self._indexes = _Indexes()
+        self._indexes: dict[str, int] = {}
         self._taken_s = 0.0
         self._taken_cpu_ns = 0
 
@@ -68,13 +63,13 @@ class PhaseLog:
 
     @property
     def is_full(self) -> bool:
-        return len(self._entries) > 2 * _FULL
+        return len(self.changes) > 2 * _FULL
 
-    def add(self, ended_phase: str, now_s: float) -> None:
-        self._entries.extend((ended_phase, now_s))
+    def index_of(self, phase: str) -> int:
+        return self._indexes.setdefault(phase, len(self._indexes))
 
-    def read_cpu(self) -> float:
-        """Call this at a change of phase once `cpu_due_s` has come. Returns the time afterwards."""
+    def read_cpu(self) -> tuple[float, float]:
+        """At a change of phase. Returns the time afterwards, and when the next reading is due."""
         cpu_ns = self._cpu_ns()
         now_s = self._now()
         self._cpu_readings.append((now_s, cpu_ns))
@@ -84,17 +79,15 @@ class PhaseLog:
             if self.is_full:
                 self._on_full()
         self._readings_left -= 1
-        if self._readings_left <= 0:
-            self.cpu_due_s = now_s + _CPU_GAP_S
-        return now_s
+        return now_s, now_s if self._readings_left > 0 else now_s + _CPU_GAP_S
 
     def take(self, open_phase: str, now_s: float) -> Intervals:
         """Remove and return the log so far, with the phase that is open up to `now_s`."""
-        readings = [*_take_all(self._cpu_readings), (now_s, self._cpu_ns())]
-        entries: list[Any] = [*_take_all(self._entries), open_phase, now_s]
-        phases = np.fromiter(map(self._indexes.__getitem__, entries[::2]), np.int64)
+        readings = [*take_all(self._cpu_readings), (now_s, self._cpu_ns())]
+        entries = np.append(take_all(self.changes), [self.index_of(open_phase), now_s])
+        phases = entries[::2].astype(np.int64)
         # The timed thread may have read a time just before the last lap or just after this one.
-        edges_ns = _to_ns(np.clip([self._taken_s, *entries[1::2]], self._taken_s, now_s))
+        edges_ns = _to_ns(np.clip(np.append(self._taken_s, entries[1::2]), self._taken_s, now_s))
         read_s, cpu_ns = zip(*readings, strict=True)
         cpu_read_ns = _to_ns(np.clip(read_s, self._taken_s, now_s))
         cpu_used_ns = np.diff([self._taken_cpu_ns, *cpu_ns]).clip(0)
@@ -103,8 +96,8 @@ class PhaseLog:
         return Intervals(list(self._indexes), phases, edges_ns, np.diff(edges_ns), divided_ns)
 
 
-def _take_all(items: list[Any]) -> list[Any]:
-    """Another thread may add to the list meanwhile."""
+def take_all(items: Any) -> Any:
+    """Empties a list or an array, to which another thread may add meanwhile."""
     taken = items[:]
     del items[: len(taken)]
     return taken

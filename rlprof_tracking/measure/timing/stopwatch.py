@@ -13,6 +13,7 @@ from __future__ import annotations
 import dataclasses
 import sys
 import threading
+from array import array
 from collections import Counter, defaultdict, deque
 from collections.abc import Callable
 from typing import Any
@@ -30,13 +31,14 @@ _LONG_S = 0.4
 class Section:
     """The running totals of one span, as entered from one place."""
 
-    __slots__ = ("entries", "inner", "is_call", "outer", "phase", "place", "seconds", "span", "updates")
+    __slots__ = ("entries", "inner", "is_call", "outer", "phase", "phase_index", "place", "seconds", "span", "updates")
 
-    def __init__(self, span: Span, outer: Place) -> None:
+    def __init__(self, span: Span, outer: Place, log: PhaseLog) -> None:
         self.span = span
         self.outer = outer
         self.place = place_of(span, outer)
         self.phase = sys.intern(self.place.phase)
+        self.phase_index = float(log.index_of(self.phase))
         self.is_call = is_call(span, outer, self.place)
         self.updates = updates_made(span, outer, self.place)  #: in one entry
         self.seconds = 0.0
@@ -57,20 +59,20 @@ class Stopwatch:
     """
 
     __slots__ = (
-        "_lapped", "_lapped_s", "_log", "_long_intervals", "_now", "_own_work", "_reading_s",
-        "_sections", "_task_gap_s",
-        "_tasks_due_s", "awaiting", "env_calls", "env_steps", "has_updated", "open_phases", "root", "section",
-        "since_s", "tasks", "tasks_ended_s", "thread",
+        "_cpu_due_s", "_lapped", "_lapped_s", "_log", "_log_change", "_long_intervals", "_now", "_own_work",
+        "_reading_s", "_sections", "_task_gap_s", "_tasks_due_s", "awaiting", "env_calls", "env_steps", "has_updated",
+        "open_phases", "root", "section", "since_s", "tasks", "tasks_ended_s", "thread",
     )  # fmt: skip
 
     def __init__(self, clock: Clock, task_gap_s: float = 0.5) -> None:
         self.thread = threading.get_ident()
-        self.root = Section(Span("other"), Place())
+        self._log = PhaseLog(clock, on_full=self.hurry_tasks)
+        self.root = Section(Span("other"), Place(), self._log)
         self.section = self.root
         self.since_s = 0.0  #: when the thread last switched
         self.has_updated = False
         self.env_steps = 0  #: of training, that the thread has made in watched envs
-        self.env_calls: list[float] = []  #: see `envs.calls`
+        self.env_calls = array("d")  #: see `envs.calls`
         self.tasks: list[Task] = []
         self.tasks_ended_s = 0.0
         self.open_phases: list[Any] = []  #: the `with` blocks that are open: see `phases`
@@ -78,9 +80,10 @@ class Stopwatch:
         self._now = clock.now
         self._task_gap_s = task_gap_s
         self._tasks_due_s = 0.0
-        self._own_work = Section(Span("other"), Place())
+        self._own_work = Section(Span("other"), Place(), self._log)
         self._sections: dict[object, Section] = {}
-        self._log = PhaseLog(clock, on_full=self.hurry_tasks)
+        self._log_change = self._log.changes.extend
+        self._cpu_due_s = 0.0
         self._long_intervals: deque[LongInterval] = deque()
         self._lapped: dict[Section, tuple[float, int]] = {}  # the totals at the last lap
         self._lapped_s = 0.0
@@ -96,7 +99,7 @@ class Stopwatch:
         try:
             section = self.section.inner[span]
         except KeyError:
-            section = self._add_section(span)
+            section = self.add_section(span)
         if self.since_s >= self._tasks_due_s:
             self._run_tasks(section)
         section.entries += 1
@@ -115,25 +118,25 @@ class Stopwatch:
         if elapsed_s > _LONG_S:
             self._long_intervals.append(LongInterval(left.place, now_s - elapsed_s, now_s))
         if section.phase is not left.phase:
-            if now_s >= self._log.cpu_due_s:
+            if now_s >= self._cpu_due_s:
                 self._read_cpu(left.phase)
-            self._log.add(left.phase, self.since_s)
+            self._log_change((left.phase_index, self.since_s))
 
     def _read_cpu(self, ended_phase: str) -> None:
         """On a busy machine, that system call is where the thread loses its core once it has had its turn.
 
         The time until it has one again belongs to the work that used up the turn, and not to what comes next.
         """
-        now_s = self._log.read_cpu()
+        now_s, self._cpu_due_s = self._log.read_cpu()
         self._reading_s[ended_phase] += now_s - self.since_s
         self.since_s = now_s
 
     @own_work
-    def _add_section(self, span: Span) -> Section:
+    def add_section(self, span: Span) -> Section:
         """Sections are shared by place, so that there are few however deep the spans nest."""
         key = (self.section.place, *(getattr(span, field.name) for field in dataclasses.fields(span)))
         if key not in self._sections:
-            self._sections[key] = Section(span, self.section.place)
+            self._sections[key] = Section(span, self.section.place, self._log)
         section = self.section.inner[span] = self._sections[key]
         if section.updates and not self.has_updated:
             self.has_updated = True

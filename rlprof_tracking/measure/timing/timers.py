@@ -62,8 +62,8 @@ class EnvStep:
 def layer_timer(span: Span, step: EnvStep, on_result: Callable[[Any], object] | None = None) -> Around:
     """The timer of an inner layer's `step(self, action)`.
 
-    Nine in ten timed calls are these, and it costs a third less than `Timers.timer`. It takes no `*args`, and leaves
-    it to the outermost layer to find the stopwatch and to survive a signal handler that raises.
+    Nine in ten timed calls are these. A layer lies within its env's step, so it runs no tasks, and leaves it to the
+    outermost layer to find the stopwatch and to survive a signal handler that raises. Nor does it need `*args`.
 
     Args:
         on_result: Told what the step returns, which costs far less than a second patch would.
@@ -75,8 +75,10 @@ def layer_timer(span: Span, step: EnvStep, on_result: Callable[[Any], object] | 
             result = original(env, action)
         else:
             outer = stopwatch.section
+            section = outer.inner.get(span) or stopwatch.add_section(span)
+            section.entries += 1
+            stopwatch.switch_to(section)
             try:
-                stopwatch.enter(span)
                 result = original(env, action)
             finally:
                 stopwatch.switch_to(outer)

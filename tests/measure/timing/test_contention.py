@@ -20,10 +20,10 @@ def test_the_time_without_a_core_goes_to_the_work_that_used_up_the_turn(clock, m
     plain = clock.as_clock()
     monkeypatch.setattr(Hooks, "clock", Clock(plain.now_ns, plain.now, cpu_ns, plain.unix_ns))
     with Profiler(verbose=0, interval_s=100) as prof:
-        env = prof.watch_env(Thin(PlantedEnv(clock, step_ms=3, cores=1)))
+        env = prof.watch_env(Thin(PlantedEnv(clock, step_ms=5, cores=1)))
         for _ in range(50):
             env.step(0)
             with prof.phase("inference"):
-                clock.spend("", 9, cores=1)
+                clock.spend("", 15, cores=1)
     assert shares(prof.summary()) == pytest.approx({"env_step": 25, "inference": 75})
-    assert layers(prof.summary()) == pytest.approx({"Thin": 0, "PlantedEnv": 12})
+    assert layers(prof.summary()) == pytest.approx({"Thin": 0, "PlantedEnv": 20})
