@@ -27,6 +27,7 @@ import wandb
 from stable_baselines3 import PPO
 from stable_baselines3.common.env_util import make_vec_env
 
+from rlprof_tracking import load_run
 from rlprof_tracking.cli import main as rlprof
 from rlprof_tracking.sb3 import ProfilerCallback
 
@@ -59,7 +60,7 @@ def train(name: str, wrapper: type[gym.Wrapper], steps: int) -> Path:
         callback = ProfilerCallback(
             run_name=f"{name}-{time.strftime('%H%M%S')}",
             interval_s=0.5,  # for charts within seconds; it costs several times what the default of 10 does
-            alerts=["max_speedup > 1.5"],
+            alerts=["max_speedup > 2"],
             target_return=50,
         )
         model.learn(steps, callback=callback, tb_log_name=name)
@@ -90,8 +91,12 @@ def main() -> None:
     def command(program: str, *arguments: object) -> str:
         return shlex.join([str(Path(sys.executable).with_name(program)), *map(str, arguments)])
 
+    slow, fixed = (load_run(run).summary() for run in runs)
+    gain = fixed["steady_steps_per_s"] / slow["steady_steps_per_s"]
     print(f"""
-Open the two runs:
+The estimate was {slow["findings"][0]["max_speedup"]:.1f}x, and the fix gave {gain:.1f}x.
+An estimate counts only the line's own time. As the first table shows, other phases may gain too.
+Open the two runs, and chart the pace, rlprof/steps_per_s. Both keep one core busy, so their idle fractions are alike.
   MLflow       {command("mlflow", "ui", "--backend-store-uri", mlflow.get_tracking_uri())}
                then http://127.0.0.1:5000/#/experiments/0/runs
   TensorBoard  {command("tensorboard", "--logdir", folder / "tb")}

@@ -14,6 +14,7 @@ from rlprof_tracking.cli.run_sources import add_source_flags, named_run
 from rlprof_tracking.live.defaults import default_log_dir
 from rlprof_tracking.live.run import Run
 from rlprof_tracking.live.sources import MLFLOW, WANDB, logs_in
+from rlprof_tracking.records.user_files import TooLargeError
 from rlprof_tracking.report.terminal import print_summary
 from rlprof_tracking.report.text import location_text, printable
 from rlprof_tracking.saved_logs.analyze import Hints, analyze, analyze_mlflow_run
@@ -83,6 +84,8 @@ def _read(args: argparse.Namespace, hints: Hints, notes: list[str]) -> tuple[dic
         if not source.startswith(MLFLOW):
             return analyze(path, hints, notes), None
         result = analyze_mlflow_run(source.removeprefix(MLFLOW), args.tracking_uri, hints, notes)
+    except TooLargeError:
+        raise
     except ValueError:
         run = _trainers_run(args) if source.startswith(MLFLOW) or path.is_file() else None
         if run is None:

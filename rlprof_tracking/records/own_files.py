@@ -24,7 +24,7 @@ _OUR_MARK = re.compile(r"^rlprof(-\d+)?\.")
 #: How our files begin and end. Releases up to 0.2.0 kept no list, so this is all that tells theirs.
 _SHAPES = {
     "summary.json": (rb'\{\s+"format_version": 1,\s+"name": ', rb'\n  "notes": (\[\]|\[(\s+".*)+\s+\])\s+\}\s*\Z'),
-    "report.html": (rb"(?s)<!doctype html>.* \xc2\xb7 rlprof</title>", rb"</main>\s+</body>\s+</html>\s*\Z"),
+    "report.html": (rb"(?s)<!doctype html>.* \xc2\xb7 rlprof</title>", rb"</(main|script)>\s+</body>\s+</html>\s*\Z"),
     "intervals.csv": (rb"start_ms,end_ms,phase,util_pct\s", b""),
     "trace.json.gz": (rb"\x1f\x8b\x08\0\0\0\0\0", b""),
     "run.json": (rb'\{\s+"format_version": 1,\s+"name": ', b""),

@@ -29,6 +29,10 @@ _NOT_TEXT = (
 )
 
 
+class TooLargeError(ValueError):
+    """No other reader should try the file either."""
+
+
 def read_text(path: Path, notes: list[str]) -> str:
     """The text, with plain newlines and no byte-order mark."""
     return whole_text(read_chunks(path, notes))
@@ -94,7 +98,7 @@ def _read_whole_characters(stream: io.BufferedIOBase) -> bytes:
 def _check_size(size: int) -> None:
     if size > MAX_BYTES:
         limit = f"the limit of {MAX_BYTES // MIB} MiB"
-        raise ValueError(f"the content is over {limit}; record or cut out a shorter stretch")
+        raise TooLargeError(f"the content is over {limit}; record or cut out a shorter stretch")
 
 
 def _check_is_text(block: bytes) -> None:

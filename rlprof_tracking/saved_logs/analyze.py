@@ -13,7 +13,7 @@ from typing import Any
 
 from rlprof_tracking.analysis.arrays import profile_env_wrappers, track_gpu_utilization
 from rlprof_tracking.records.folder import WINDOWS
-from rlprof_tracking.records.user_files import MIB, parse_json
+from rlprof_tracking.records.user_files import MIB, TooLargeError, parse_json
 from rlprof_tracking.saved_logs.clocks import align, with_pauses
 from rlprof_tracking.saved_logs.columns import Sheet
 from rlprof_tracking.saved_logs.contents import Content, read_content
@@ -94,10 +94,12 @@ def analyze_mlflow_run(run_id: str, tracking_uri: str | None, hints: Hints, note
 def _about(source: Path | str) -> Iterator[None]:
     try:
         yield
+    except TooLargeError as error:
+        raise TooLargeError(f"{source}: {error}") from None
     except ValueError as error:
         raise ValueError(f"{source}: {error}") from None
     except MemoryError:
-        raise ValueError(f"{source}: there is not enough memory to read it; cut out a shorter stretch") from None
+        raise TooLargeError(f"{source}: there is not enough memory to read it; cut out a shorter stretch") from None
 
 
 def _kind(content: Content) -> str:

@@ -10,7 +10,7 @@ from typing import Any
 from rlprof_tracking.records.update import RunInfo, Snapshot, Update
 from rlprof_tracking.trackers.base import FullTracker, NotYet, TrackerOff, require
 from rlprof_tracking.trackers.wandb_feed import WandbFeed
-from rlprof_tracking.trackers.wandb_own import OwnRun
+from rlprof_tracking.trackers.wandb_own import RunInProcess
 
 
 class WandbTracker(FullTracker):
@@ -27,7 +27,7 @@ class WandbTracker(FullTracker):
         require("wandb")
         self._users_run = run
         self._commit = commit
-        self._target: FullTracker = OwnRun() if run is None else WandbFeed(run, owned=False, commit=commit)
+        self._target: FullTracker = RunInProcess() if run is None else WandbFeed(run, owned=False, commit=commit)
 
     @classmethod
     def active(cls) -> WandbTracker | None:

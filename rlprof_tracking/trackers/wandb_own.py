@@ -32,7 +32,7 @@ class Opened(NamedTuple):
     lacks_account: bool
 
 
-class OwnRun(FullTracker):
+class RunInProcess(FullTracker):
     """Passes each call on to the process, and raises what it raises."""
 
     name = "wandb"

@@ -102,7 +102,7 @@ def test_a_program_that_replaces_the_process_hears_nothing():
     )
     script = (
         "import os, sys; from rlprof_tracking import Profiler\n"
-        f"Profiler(trackers=[]).start(); os.execv(sys.executable, [sys.executable, '-c', {after!r}])"
+        f"Profiler(trackers=[], verbose=0).start(); os.execv(sys.executable, [sys.executable, '-c', {after!r}])"
     )
     assert python("-c", script).stdout == "done\n"
 
