@@ -18,6 +18,8 @@ _AGENT = {
 }
 _UPDATE = Span("update", updates=1)
 _SAMPLE = Span("buffer_sample", within=("update",))
+_MANY_ENVS = 100
+_WRONG_RETURNS = "returns on a GPU are left out, since skrl 1 logs too small a one for its first env; use skrl 2"
 _ADVICE = {
     "few_envs": "Wrap a vector env with num_envs=$more instead of $n_envs, and divide rollouts by $factor.",
     "small_batches": "Divide mini_batches by $factor, or off policy multiply batch_size by it and update as many times "
@@ -54,9 +56,17 @@ def _begin(hooks: Hooks, trainer: Any) -> Training:
             hooks.time(memory, {"sample": _SAMPLE})
         for agent in agents:
             hooks.time(agent, {**_AGENT, "update" if hasattr(agent, "update") else "_update": _UPDATE})
-            follow_returns(hooks, agent, "_track_rewards")
+            if is_jax or _logs_right_returns(trainer):
+                follow_returns(hooks, agent, "_track_rewards")
+            elif not str(agent.device).startswith("cpu"):
+                hooks.note(_WRONG_RETURNS, quietly=True)
         note_gpu(hooks, first.device.platform if is_jax else first.device)
     return training
+
+
+def _logs_right_returns(trainer: Any) -> bool:
+    """On torch, version 1 sets the first env's sum back whenever any episode ends. Among many that is under 1 %."""
+    return not isinstance(trainer.cfg, dict) or not 1 < trainer.env.num_envs < _MANY_ENVS
 
 
 def _memories(agent: Any) -> list[Any]:

@@ -212,6 +212,32 @@ def inherited_env():
     return {"steps": 7, "status": os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])}
 
 
+def lightning_with_a_loader():
+    import lightning
+    import torch
+
+    class Episodes(torch.utils.data.IterableDataset):
+        def __iter__(self):
+            env = Walk()
+            for _ in range(6):
+                episode(env)
+                yield torch.ones(1)
+
+    class Module(lightning.LightningModule):
+        def __init__(self):
+            super().__init__()
+            self.net = torch.nn.Linear(1, 1)
+
+        def training_step(self, batch):
+            return self.net(batch).sum()
+
+        def configure_optimizers(self):
+            return torch.optim.SGD(self.parameters())
+
+    trainer = lightning.Trainer(max_epochs=1, barebones=True, accelerator="cpu")
+    trainer.fit(Module(), torch.utils.data.DataLoader(Episodes(), num_workers=1))
+
+
 def _serve(pipe):
     env = Walk()
     env.reset()

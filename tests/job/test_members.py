@@ -123,6 +123,12 @@ def test_a_raw_fork_steps_its_parents_env_and_keeps_its_exit_status():
     assert (summary["env_steps"], truth["status"]) == (7, 3)
 
 
+def test_an_env_in_a_loaders_worker_gives_lightning_its_steps():
+    python("-m", "rlprof_tracking", "run", JOBS, "lightning_with_a_loader")
+    summary = only_run().summary()
+    assert (summary["env_steps"], summary["episodes"], summary["episode_return"]) == (60, 6, 10)
+
+
 def test_steps_that_an_env_hands_to_a_child_count_once():
     assert truth_and_summary("remote_env")[1]["env_steps"] == 10
 

@@ -81,12 +81,16 @@ def test_a_budget_stops_the_training(train):
     assert (summary["status"], summary["env_steps"]) == ("stopped", result["steps"])
 
 
-@pytest.mark.parametrize("train", [rsl_rl, skrl])
-def test_returns_that_cannot_be_read_come_from_the_framework(train):
-    result, summary = profiled(lambda: train(Stopwatch(), is_readable=False))
+def test_returns_that_cannot_be_read_come_from_the_framework():
+    result, summary = profiled(lambda: rsl_rl(Stopwatch(), is_readable=False))
     assert summary["episodes"] == len(result["returns"])
-    # skrl 1.4 sets the first env's return back whenever any episode ends, and we give what it logs.
-    assert summary["episode_return"] == pytest.approx(np.mean(result["returns"]), rel=0.2 if train is skrl else 1e-5)
+    assert summary["episode_return"] == pytest.approx(np.mean(result["returns"]), rel=1e-5)
+
+
+def test_the_wrong_returns_that_skrl_logs_for_a_few_envs_are_not_repeated():
+    result, summary = profiled(lambda: skrl(Stopwatch(), is_readable=False))
+    assert result["returns"]
+    assert summary["episode_return"] is None
 
 
 def test_envpool():
