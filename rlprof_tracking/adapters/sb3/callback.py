@@ -16,8 +16,7 @@ from rlprof_tracking.adapters.sb3 import learn
 from rlprof_tracking.live.for_adapters import Hooks, Launch, OptionArguments, RunHandle
 
 if TYPE_CHECKING:
-    from collections.abc import Iterator
-from typing_extensions import Unpack
+    from typing_extensions import Unpack
 
 
 class ProfilerCallback(RunHandle, BaseCallback):
