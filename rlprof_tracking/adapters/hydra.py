@@ -51,9 +51,10 @@ def _find_job() -> HydraJob | None:
 
 def _with_job_defaults(options: dict[str, Any]) -> dict[str, Any]:
     """Hydra may have changed into a folder of the job's own, where the runs of a study could not be compared."""
-    if options.get("log_dir") or (config := _jobs_config()) is None:
+    if (config := _jobs_config()) is None:
         return options
-    return {**options, "log_dir": os.path.join(config.runtime.cwd, DEFAULT_LOG_DIR)}
+    log_dir = os.path.expanduser(options.get("log_dir") or DEFAULT_LOG_DIR)
+    return {**options, "log_dir": os.path.join(config.runtime.cwd, log_dir)}
 
 
 def _attach(launch: Launch, module: ModuleType) -> None:

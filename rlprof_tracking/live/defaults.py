@@ -42,10 +42,15 @@ class Defaults:
     warnings: list[str] = field(default_factory=list)
 
 
-def read_defaults(names: Collection[str]) -> Defaults:
-    """`names` are those of the options. What is wrong is listed in the result, and the rest is still read."""
+def read_defaults(names: Collection[str], start_dir: Path = Path()) -> Defaults:
+    """What is wrong is listed in the result, and the rest is still read.
+
+    Args:
+        names: Those of the options.
+        start_dir: The directory from which the files are looked for.
+    """
     defaults = Defaults()
-    for path in _files():
+    for path in _files(start_dir):
         try:
             _add_file(defaults, path, names)
         except (OSError, ValueError, msgspec.DecodeError) as error:
@@ -66,11 +71,11 @@ def nearest(name: str, names: Collection[str]) -> str:
     return difflib.get_close_matches(name, longer or names, 1, 0)[0]
 
 
-def _files() -> Iterator[Path]:
+def _files(start_dir: Path) -> Iterator[Path]:
     if labs_file := os.environ.get(CONFIG_VARIABLE):
-        yield Path(labs_file).expanduser().absolute()
+        yield (start_dir / Path(labs_file).expanduser()).absolute()
     try:
-        here = Path.cwd()
+        here = start_dir.absolute()
     except FileNotFoundError:  # it has been removed
         return
     for folder in (here, *here.parents):

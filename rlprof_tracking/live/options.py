@@ -141,8 +141,7 @@ def check_options(arguments: Mapping[str, Any], with_labs_defaults: bool = True)
     defaults = _usable_defaults(own) if with_labs_defaults else []
     given = _merged([*((default.name, default.value) for default in defaults), *own.items()])
     given.update({name: None for name, value in overrides.items() if value is None})
-    for with_defaults in framework_defaults:
-        given = with_defaults(given)
+    given = _with_framework_defaults(given)
     values = {name: check(given[name]) for name, check in _CHECKS.items() if given.get(name) is not None}
     budget = values["budget"].limits() if "budget" in values else {}
     if "cost" in budget and not values.get("price_per_hour"):
@@ -169,6 +168,17 @@ def check_options(arguments: Mapping[str, Any], with_labs_defaults: bool = True)
     )
 
 
+def _with_framework_defaults(given: dict[str, Any]) -> dict[str, Any]:
+    for with_defaults in framework_defaults:
+        given = with_defaults(given)
+    return given
+
+
+def _start_dir() -> Path:
+    """Where the user has started the script. A framework that leaves that directory leads a relative path back."""
+    return Path(_with_framework_defaults({"log_dir": os.curdir})["log_dir"])
+
+
 def _merged(values: Sequence[tuple[str, Any]]) -> dict[str, Any]:
     """The last value of each option, and all the alerts and tags. `None` is no value, except that it is no tracker."""
     merged: dict[str, Any] = {}
@@ -190,7 +200,7 @@ def checked_defaults(replaced: Collection[str] = ()) -> Defaults:
     Args:
         replaced: The options for which no default is needed.
     """
-    found = read_defaults(_NAMES)
+    found = read_defaults(_NAMES, _start_dir())
     checked = Defaults([], found.errors, found.warnings)
     for name, plain, origin in found.values:
         if name not in replaced:

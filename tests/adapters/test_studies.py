@@ -183,3 +183,14 @@ def test_each_hydra_job_is_a_run_in_one_folder(way):
     seed = "9" if way == "profiler" else "1"
     assert runs["app-job1-steps=200-seed=1"]["tags"] == {"loop.steps": "200", "seed": seed, "hydra_job": "1"}
     assert way == "profiler" or [run["env_steps"] for run in runs.values()] == [100, 200]
+
+
+@pytest.mark.parametrize("way", ["launcher", "profiler"])
+def test_a_hydra_job_takes_its_defaults_from_where_it_was_started(way, tmp_path_factory):
+    profiler = "__import__('rlprof_tracking').Profiler()" if way == "profiler" else "contextlib.nullcontext()"
+    Path("app.py").write_text(APP.replace("PROFILER", profiler))
+    Path("lab.toml").write_text("tags = {lab = 'robotics'}")
+    Path("pyproject.toml").write_text("[tool.rlprof]\ntags = {project = 'maze'}")
+    words = ["app.py", "+loop.steps=100", "hydra.job.chdir=true", f"hydra.run.dir={tmp_path_factory.mktemp('job')}"]
+    python(*RUN * (way == "launcher"), *words, RLPROF_CONFIG="lab.toml", RLPROF_LOG_DIR="profiles")
+    assert load_run("profiles/app-steps=100").meta.tags == {"lab": "robotics", "project": "maze", "loop.steps": "100"}
