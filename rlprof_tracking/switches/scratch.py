@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import builtins
 import functools
 import inspect
 import os
@@ -14,6 +13,7 @@ from typing import Any
 from rlprof_tracking.live.options import overrides
 from rlprof_tracking.measure.patch.patching import PatchSet
 from rlprof_tracking.measure.patch.stubs import Around, Original
+from rlprof_tracking.switches.saves import Saves
 
 #: The module, the function in it, and its parameter that says where to write.
 _WRITERS = (
@@ -36,20 +36,12 @@ _WRITERS = (
     ("transformers.trainer", "Trainer.save_model", "output_dir"),
     ("peft.peft_model", "PeftModel.save_pretrained", "save_directory"),
 )
-#: The same for those that read it back, as self-play does.
-_READERS = (
-    ("torch.serialization", "load", "f"),
-    ("stable_baselines3.common.save_util", "load_from_zip_file", "load_path"),
-    ("stable_baselines3.common.save_util", "load_from_pkl", "path"),
-)
-#: Opening such a file to hand it to `torch.save` would already empty it.
-_MODEL_SUFFIXES = (".pt", ".pth", ".ckpt", ".safetensors")
 
 
 class Scratch:
     def __init__(self, folder: Path) -> None:
         self._folder = folder
-        self._moved: dict[str, str] = {}
+        self._saves = Saves(folder)
         self._patches = PatchSet(liftable=False)
 
     def install(self) -> None:
@@ -58,9 +50,7 @@ class Scratch:
         self._patch_all()
         # Patches end at a fork, and a child may save too.
         os.register_at_fork(after_in_child=self._patch_all)
-        builtins.open = functools.partial(self._open, builtins.open)
-        os.replace = functools.partial(self._rename, os.replace)
-        os.rename = functools.partial(self._rename, os.rename)
+        self._saves.install()
 
     def _turn_trackers_off(self) -> None:
         overrides.update(trackers=[], log_dir=self._folder / "runs", hotspots=False, verbose=0)
@@ -75,9 +65,8 @@ class Scratch:
 
     def _patch_all(self) -> None:
         for row in _WRITERS:
-            self._change_argument(*row, self._to_write)
-        for row in _READERS:
-            self._change_argument(*row, self._to_read)
+            self._change_argument(*row, self._saves.to_write)
+        self._change_argument("torch.serialization", "load", "f", self._saves.to_read)  # it may map the file natively
         self._change_argument("wandb.sdk.wandb_init", "init", "mode", lambda given: "disabled")
         stores = "mlflow.tracking._tracking_service.registry"
         self._change_argument(stores, "TrackingStoreRegistry.get_store", "store_uri", self._mlflow_store)
@@ -91,32 +80,6 @@ class Scratch:
             self._patches.everywhere(function, _changing(inspect.signature(function), parameter, change))
 
         self._patches.on_import(module, add_patch)
-
-    def _to_write(self, path: Any) -> Any:
-        if not isinstance(path, (str, os.PathLike)) or (whole := os.path.abspath(path)).startswith(str(self._folder)):
-            return path
-        if whole not in self._moved:
-            moved = self._folder / "files" / Path(whole).relative_to(Path(whole).anchor)
-            moved.parent.mkdir(parents=True, exist_ok=True)
-            self._moved[whole] = str(moved)
-        return self._moved[whole]
-
-    def _to_read(self, path: Any) -> Any:
-        """SB3 adds a suffix to a name that has none."""
-        if not isinstance(path, (str, os.PathLike)):
-            return path
-        whole = os.path.abspath(path)
-        return self._moved.get(whole) or self._moved.get(whole.removesuffix(".zip"), path)
-
-    def _open(self, original: Original, file: Any, mode: str = "r", *args: Any, **kwargs: Any) -> Any:
-        if isinstance(file, (str, os.PathLike)) and str(file).endswith(_MODEL_SUFFIXES):
-            file = self._to_write(file) if "w" in mode else self._to_read(file)
-        return original(file, mode, *args, **kwargs)
-
-    def _rename(self, original: Original, src: Any, dst: Any, **kwargs: Any) -> Any:
-        """A careful script saves under another name first."""
-        moved = self._to_read(src)
-        return original(src, dst, **kwargs) if moved is src else original(moved, self._to_write(dst), **kwargs)
 
 
 def _changing(signature: inspect.Signature, parameter: str, change: Callable[[Any], Any]) -> Around:

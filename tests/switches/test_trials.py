@@ -72,6 +72,52 @@ def test_a_trial_measures_a_planted_gain_and_leaves_the_real_model(trial):
     assert not psutil.pid_exists(int(Path("child.txt").read_text()))
 
 
+HOUSEKEEPING = """
+import glob, os, shutil, torch
+from pathlib import Path
+from stable_baselines3 import PPO
+
+for count in range(3):
+    with Path("by_path.pt").open("wb") as file:
+        torch.save(count, file)
+    with open("pickled.pkl", "wb") as file:
+        torch.save(count, file)
+    with open("partial", "wb") as file:
+        torch.save(count, file)
+    os.replace("partial", "renamed.pt")
+    os.replace("backed_up.pt", "backup.pt")
+    torch.save(count, "backed_up.pt")
+    torch.save(count, f"step_{count}.pt")
+    assert os.path.getsize(f"step_{count}.pt") > 100
+    shutil.copy(f"step_{count}.pt", "best")
+    shutil.copy2(f"step_{count}.pt", "kept")
+    Path("latest.pt").unlink()
+    os.symlink(f"step_{count}.pt", "latest.pt")
+    for name in ("by_path.pt", "pickled.pkl", "renamed.pt", "best", f"kept/step_{count}.pt", "latest.pt"):
+        assert torch.load(name) == count
+    os.remove(f"step_{count}.pt")
+    for name in glob.glob("step_*.pt"):
+        os.remove(name)
+    shutil.rmtree("kept")
+    os.makedirs("kept")
+PPO("MlpPolicy", "CartPole-v1").save("agent")
+PPO.load("agent")
+os.remove("notes.txt")
+"""
+
+
+def test_a_script_that_copies_and_deletes_its_checkpoints_leaves_the_real_ones(trial):
+    real = ["by_path.pt", "pickled.pkl", "renamed.pt", "backed_up.pt", "backup.pt", "best", "latest.pt", "agent.zip"]
+    real += ["step_0.pt", "step_9.pt", "kept/model.safetensors", "kept/config.json"]
+    Path("kept").mkdir()
+    for name in [*real, "notes.txt"]:
+        Path(name).write_text(name)
+    status, _, err = trial(HOUSEKEEPING)
+    assert status == 0, err
+    assert [Path(name).read_text() for name in real] == real
+    assert files() == sorted(str(Path(name)) for name in [*real, "train.py"])
+
+
 SHORT = """
 import mlflow, wandb
 from stable_baselines3 import PPO
