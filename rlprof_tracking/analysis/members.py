@@ -7,7 +7,7 @@ and so on. That fits members that take turns, as a pool and its caller do, and m
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import replace
 
 from rlprof_tracking.analysis.work import SATURATED, busy_share, scaled_work
@@ -105,8 +105,7 @@ def _mostly_sleeps(role: Window) -> bool:
 def _as_its_trainer(window: Window, trainer: Window, programs: Mapping[str, Window]) -> Window:
     working_ns = min(round(busy_share(trainer) * trainer.wall_ns), window.wall_ns)
     job = _made_of(window, {WORKER: (trainer, working_ns)})
-    free_cores = {name: time for name, time in window.thread_ns.items() if name == "free_cores"}
-    job = replace(job, thread_ns={**trainer.thread_ns, **free_cores}, shape=trainer.shape, roles={})
+    job = replace(job, shape=trainer.shape, roles={})
     if not programs:
         return job
     return replace(job, roles={WORKER: trainer, **programs}, held_ns={WORKER: window.wall_ns})
@@ -116,7 +115,9 @@ def _made_of(window: Window, work: Mapping[str, tuple[Window, int]]) -> Window:
     """`window` with phases, layers and lines that are so many ns of each role's work, and `wait` for the rest."""
     total = add_windows(scaled_work(role, time) for role, time in work.values() if time)
     phase_ns = Counter(total.phase_ns)
-    phase_ns["wait"] = window.wall_ns - phase_ns.total()
+    phase_ns["wait"] = window.wall_ns - sum(time for _, time in work.values())
+    longest = max(phase_ns, key=phase_ns.__getitem__)
+    phase_ns[longest] += window.wall_ns - phase_ns.total()  # what rounding has lost
     weights = total.phase_cpu_ns if any(total.phase_cpu_ns.values()) else phase_ns
     cpu_scale = sum(window.phase_cpu_ns.values()) / max(sum(weights.values()), 1)
     runners = max((role for role, _ in work.values()), key=lambda role: role.env_calls)
@@ -127,6 +128,7 @@ def _made_of(window: Window, work: Mapping[str, tuple[Window, int]]) -> Window:
         phase_calls=total.phase_calls,
         estimated_ns=total.estimated_ns,
         waited_ns={},
+        thread_ns=_thread_times(window, work.values()),
         part_ns=total.part_ns,
         layer_ns=total.layer_ns,
         env_calls=total.env_calls,
@@ -137,3 +139,19 @@ def _made_of(window: Window, work: Mapping[str, tuple[Window, int]]) -> Window:
         overhead_ns=window.overhead_ns + total.overhead_ns,
         gpu_fit={},  # it is by the owner's phases
     )
+
+
+def _thread_times(window: Window, work: Iterable[tuple[Window, int]]) -> dict[str, int]:
+    """The job runs, or waits for a core, as each role does during its work. For the rest of the time it is blocked."""
+    times: Counter[str] = Counter()
+    for role, time in work:
+        unblocked = {state: role.thread_ns.get(state, 0) for state in ("running", "ready")}
+        unblocked_ns = sum(unblocked.values())
+        if unblocked_ns:
+            at_work_ns = (unblocked_ns + role.thread_ns.get("blocked", 0)) * busy_share(role)
+            factor = time / max(at_work_ns, unblocked_ns)
+            times.update({state: int(amount * factor) for state, amount in unblocked.items()})
+    if times:
+        times["blocked"] = window.wall_ns - times.total()
+    free_cores = {name: time for name, time in window.thread_ns.items() if name == "free_cores"}
+    return {**times, **free_cores}

@@ -30,7 +30,7 @@ def competes_with_itself(figures: Figures) -> bool:
 
 
 def verdict(figures: Figures, cores: float, hotspots: Sequence[Figures], findings: Sequence[Figures]) -> list[str]:
-    """`cores` are the usable ones of one process."""
+    """`cores` are the usable ones of all the ranks that `figures` are of."""
     if (phase := figures["bottleneck_phase"]) is None:
         return ["Nothing has been measured yet."]
     where = _where(figures, phase, hotspots)

@@ -175,7 +175,8 @@ def layer_table(env: Mapping[str, Any], colour: str) -> PageTable:
         p50 = duration(times["p50"])
         p99 = duration(times["p99"])
         longest = duration(times["max"])
-        notes.append(f"The median step takes {p50}, the 99th percentile {p99} and the longest {longest}.")
+        whose = "A worker's" if env.get("workers") else "The"
+        notes.append(f"{whose} median step takes {p50}, the 99th percentile {p99} and the longest {longest}.")
     columns = [Column("Layer", "name"), Column("", "bar"), Column("Share"), Column("Own ms")]
     notes += left_out(len(layers) - len(rows), "cheaper layers")
     return PageTable([*columns, Column("With inner ms", "figure wide")], rows, notes)
@@ -219,7 +220,7 @@ def rank_table(summary: Mapping[str, Any], colours: Mapping[str, str]) -> PageTa
             idle = _known(rank["idle_fraction_pct"])
             slowest = clip(rank["slowest_phase"] or ABSENT)
             rows.append([name, _shares_bar(rank, names, colours), slowest, number(rank["steps_per_s"]), idle])
-    columns = [Column("Rank", "name"), Column("Phase shares", "bar"), Column("Slowest phase", "words")]
+    columns = [Column("Rank", "name short"), Column("Phase shares", "bar"), Column("Slowest phase", "words")]
     notes = left_out(len(ranks) - len(rows), "more typical ranks")
     return PageTable([*columns, Column("Steps/s"), Column("Idle")], rows, notes)
 
@@ -239,7 +240,7 @@ def role_table(summary: Mapping[str, Any], colours: Mapping[str, str]) -> PageTa
         Column(idle, "figure wide"),
         Column(cores),
     ]
-    note = "The job's own phases are those of the driver, or of the role that it waited for."
+    note = "The job's own phases and lines are those of the roles that hold it."
     return PageTable(columns, rows, [note])
 
 

@@ -1,5 +1,7 @@
 """Jobs of ten seconds whose roles are known exactly."""
 
+from dataclasses import replace
+
 import pytest
 
 from rlprof_tracking import load_run
@@ -87,3 +89,32 @@ def test_a_role_that_sends_no_report_still_holds_the_job_and_has_no_figures(job,
     assert (runners["processes"], runners["env_steps"], runners["phase_stats"]) == (None, None, {})
     assert shares(summary) == pytest.approx({"wait": 80, "update": 20})
     assert rlprof("report", tmp_path / "job")[0] == 0
+
+
+@pytest.fixture
+def starved_runners(tmp_path):
+    """Three runners that never wait for the learner, but for a core 6 s of the 10. The learner gets one at once."""
+    runners = replace(
+        role(3, 1000, env_step=7, inference=3),
+        phase_ns={"env_step": 20 * 10**9, "inference": 10**10},
+        thread_ns={"running": 12 * 10**9, "ready": 18 * 10**9},
+        peaks={"processes": 3, "threads": 3},
+    )
+    learner = replace(
+        role(steps=1000, update=1),
+        updates=10,
+        phase_calls={"update": 10},
+        thread_ns={"running": 10**9, "blocked": 9 * 10**9},
+        roles={"env_runner": runners},
+    )
+    return load_run(make_run(tmp_path / "job", [learner])).summary()
+
+
+def test_a_job_is_as_starved_as_the_role_that_holds_it(starved_runners):
+    assert starved_runners["cpu_contention_pct"] == pytest.approx(60)
+    assert "it waits for a core 60 % of the time" in starved_runners["verdict"]
+    assert starved_runners["roles"]["learner"]["cpu_contention_pct"] == 0
+
+
+def test_rounding_makes_no_wait(starved_runners):
+    assert shares(starved_runners) == pytest.approx({"env_step": 200 / 3, "inference": 100 / 3})

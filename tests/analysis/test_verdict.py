@@ -114,3 +114,9 @@ def test_a_week_of_lines_and_stalls_stays_bounded_and_keeps_the_largest():
     result = summary(*windows)
     assert (len(result["hotspots"]), result["hotspots"][0]["time_fraction_pct"]) == (20, 10)
     assert (len(result["stalls"]), result["stalls"][0]["step"], result["stalls"][0]["duration_ms"]) == (20, 47, 900)
+
+
+def test_the_cores_are_those_of_all_ranks():
+    cpu = {"core_ns": 10**10, "phase_ns": ns({"update": 10_000}), "phase_cpu_ns": ns({"update": 6000})}
+    ranks = [Window(rank=rank, wall_ns=10**10, **cpu) for rank in range(4)]
+    assert "2.4 of 4 cores are in use" in summary(*ranks, cores=1.0, world_size=4)["verdict"]

@@ -165,6 +165,20 @@ def test_the_sections_of_roles_and_of_env_workers(open_page, width):  # noqa: F8
     assert not sticks_out(page)
 
 
+def test_the_median_step_of_a_pool_is_said_to_be_a_workers():
+    workers = {"worker_ns": ns({"0": 100}), "worker_steps": {"0": 100}, "step_hist": {"80": 100}}
+    run = run_of([window(layer_ns=ns({"Vec": 600}), **workers)], env={"n_envs": 2, "kind": "subprocess"})
+    assert "A worker&#39;s median step" in render_report(run.summary(), run.meta, run.history, run.timeline)
+
+
+def test_the_section_of_ranks_fits_a_phone(open_page):  # noqa: F811
+    ranks = [window({"inference": 600, "update": 400}, 123_456, rank=rank) for rank in range(2)]
+    page = show(open_page(380), run_of(ranks, world_size=2))
+    page.screenshot(path="ranks.png", full_page=True)
+    expect(page.locator("#verdict")).to_contain_text("2.0 of 4 cores are in use")
+    assert not sticks_out(page)
+
+
 def test_a_trackers_description_has_the_roles(rlprof, mlflow_client):
     assert rlprof("push", store("job", [job()] * 3, framework="loop"), "--tracker", "mlflow")[0] == 0
     (run,) = mlflow_client.search_runs("0")
