@@ -33,6 +33,25 @@ def _in_own_folder(tmp_path, monkeypatch):
 
 
 @pytest.fixture(autouse=True)
+def _alone_when_retried(request, tmp_path_factory):
+    """A test on the real clock that was starved by its neighbour gets the machine to itself for its next try."""
+    if "PYTEST_XDIST_WORKER" not in os.environ or sys.platform == "win32":
+        yield
+        return
+    import fcntl
+
+    is_retry = getattr(request.node, "execution_count", 1) > 1
+    shared = tmp_path_factory.getbasetemp().parent
+    with open(shared / "cores.lock", "a") as cores:
+        with open(shared / "queue.lock", "a") as queue:  # so that no new test starts while a retry waits
+            fcntl.flock(queue, fcntl.LOCK_EX)
+            fcntl.flock(cores, fcntl.LOCK_EX if is_retry else fcntl.LOCK_SH)
+            fcntl.flock(queue, fcntl.LOCK_UN)
+        yield
+        fcntl.flock(cores, fcntl.LOCK_UN)  # closing is not enough while a forked child has the file
+
+
+@pytest.fixture(autouse=True)
 def _short_collections():
     """With every framework loaded, a full garbage collection takes a second, which would land in some phase."""
     gc.freeze()

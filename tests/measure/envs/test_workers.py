@@ -143,11 +143,14 @@ def test_waiting_for_the_workers_logs_counts_as_our_cost(monkeypatch):
     fetches, fetch = [], worker_link.fetch
     monkeypatch.setattr(worker_link, "fetch", lambda *args: fetches.append(time.sleep(0.04)) or fetch(*args))
     envs = make("sb3", [lambda: PlantedEnv(step_ms=5)])
-    summary = profile(envs, 200, interval_s=0.3)
+    envs.reset()
+    with Profiler(trackers=[], verbose=0, interval_s=0.3) as prof:
+        prof.watch_env(envs)
+        while len(fetches) < 6:
+            envs.step(np.zeros(1, int))
     envs.close()
-    during_the_run = len(fetches) - 3  # less the first, the last and the one that ends the warm-up
-    assert during_the_run >= 3
-    assert summary["profiler_overhead_pct"] >= share_of(summary, 40 * (during_the_run - 1))
+    summary = prof.summary()
+    assert summary["profiler_overhead_pct"] >= share_of(summary, 40 * 3)  # the others may fall in the warm-up
 
 
 def test_weights_are_bit_identical():
