@@ -18,7 +18,7 @@ from rlprof_tracking.analysis.compare.grouping import seed_of
 from rlprof_tracking.analysis.compare.learning import Attempt, shared_target
 from rlprof_tracking.analysis.compute import compute_report
 from rlprof_tracking.analysis.returns import SPENDING, LearningCurve, episode_return
-from rlprof_tracking.live.run import Run, load_run, load_runs, read_run
+from rlprof_tracking.live.run import Run, each_once, load_run, load_runs, read_run, step_times
 from rlprof_tracking.live.sources import MLFLOW, holds_runs, is_remote, logs_in, resolve
 from rlprof_tracking.records import folder
 from rlprof_tracking.records.meta import RunMeta
@@ -27,6 +27,8 @@ from rlprof_tracking.records.redaction import redact
 from rlprof_tracking.records.window import WindowSum
 from rlprof_tracking.trackers.mlflow_fetch import fetch_labels, search_runs
 from rlprof_tracking.trainer_logs.gathering import NoTimersError
+from rlprof_tracking.trainer_logs.step_times import StepTimes
+from rlprof_tracking.trainer_logs.stores import kind_of
 
 #: Windows that take less room than this are read about as fast as the summary that was derived from them.
 _SMALL_BYTES = 16_384
@@ -95,17 +97,17 @@ class Inventory:
 
     def _add_logs_beside_runs(self) -> None:
         """In a folder that holds both, the logs of runs that were not profiled."""
-        profiled = {_trainers_steps(path) for root in self._roots for path in root.glob(f"*/{folder.META}")}
-        for root in self._roots:
-            for entry in sorted(root.iterdir()) if root.is_dir() and not folder.holds_run(root) else ():
-                is_ours = entry.is_dir() and (folder.holds_run(entry) or holds_runs(entry) or any(entry.rglob(ORIGIN)))
-                if is_ours or not (entry.is_dir() or entry.suffix in _LOG_ENDINGS):
-                    continue
-                for log in map(str, logs_in(entry)):
-                    with contextlib.suppress(ValueError, OSError, ImportError):  # most files are no trainer's log
-                        run = load_run(log, trainer=self._trainer)
-                        if _trainers_steps(run.run_dir / folder.META) not in profiled:
-                            self._fetched[log] = run
+        logs = [log for root in self._roots for log in _logs_beside_runs(root)]
+        logged = []
+        for path in sorted(logs, key=kind_of):
+            with contextlib.suppress(ValueError, OSError, ImportError):  # most files are no trainer's log
+                logged.append((path, load_run(path, trainer=self._trainer)))
+        if not logged:
+            return
+        profiled = [times for root in self._roots for times in _timed_by_trainers(root)]
+        for log, run in each_once(logged):
+            if not any(map(step_times(run.run_dir).is_of_same_run, profiled)):
+                self._fetched[log] = run
 
     def _under_their_sources(self, runs: Sequence[RunUsage]) -> list[RunUsage]:
         """A run that was fetched lies in a scratch folder, which is of no use to the reader."""
@@ -134,13 +136,21 @@ class Inventory:
         return unmeasured
 
 
-def _trainers_steps(meta_path: Path) -> tuple[str, int] | None:
-    """Equal for a run that was followed by its trainer's timers and for that trainer's own log of it."""
-    with contextlib.suppress(ValueError, OSError):
-        if b'"timed_by_trainer": true' in meta_path.read_bytes():
-            run = read_run(meta_path.parent)
-            return run.meta.framework, run.history.totals()[0].updates
-    return None
+def _logs_beside_runs(root: Path) -> Iterator[Path]:
+    if not root.is_dir() or folder.holds_run(root):
+        return
+    for entry in sorted(root.iterdir()):
+        is_ours = entry.is_dir() and (folder.holds_run(entry) or holds_runs(entry) or any(entry.rglob(ORIGIN)))
+        if not is_ours and (entry.is_dir() or entry.suffix in _LOG_ENDINGS):
+            yield from logs_in(entry)
+
+
+def _timed_by_trainers(root: Path) -> Iterator[StepTimes]:
+    """The runs of ours in it of which a trainer may have a log with the same times."""
+    for meta_path in root.glob(f"*/{folder.META}"):
+        with contextlib.suppress(ValueError, OSError):
+            if b'"timed_by_trainer": true' in meta_path.read_bytes():
+                yield step_times(meta_path.parent)
 
 
 def read_usage(path: Path) -> RunUsage:

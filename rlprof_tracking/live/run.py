@@ -8,7 +8,8 @@ import shutil
 import tempfile
 import time
 import weakref
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
@@ -25,6 +26,8 @@ from rlprof_tracking.records.timeline import Timeline
 from rlprof_tracking.records.update import RunInfo, Snapshot, Update
 from rlprof_tracking.report.embed import as_frame, findings_text, roles_text
 from rlprof_tracking.trainer_logs.gathering import NoTimersError
+from rlprof_tracking.trainer_logs.step_times import StepTimes
+from rlprof_tracking.trainer_logs.stores import Kind, kind_of
 
 #: Told of a folder that is about to be loaded, for which this process may still hold something back.
 before_loading: list[Callable[[Path], None]] = []
@@ -138,7 +141,10 @@ def load_run(path: str | os.PathLike[str], *, trainer: str | None = None, tracki
         prepare(run_dir)
     logs = sources.logs_in(run_dir)
     if len(logs) > 1 and not sources.holds_runs(run_dir):
-        raise ValueError(f"{run_dir} is not a run folder, and holds {len(logs)} logs; name one, such as {logs[-1]}")
+        (log, run), *others = islice(each_once(_load_logs(logs, trainer)), 2)
+        if others:
+            raise ValueError(f"{run_dir} is not a run folder, and holds several runs' logs; name one, such as {log}")
+        return run
     if len(logs) == 1:
         try:
             return _fetch_run(str(logs[0]), trainer, tracking_uri)
@@ -153,15 +159,35 @@ def load_runs(source: str, *, trainer: str | None = None, tracking_uri: str | No
     logs = [] if sources.is_remote(source) else sources.logs_in(Path(source).expanduser())
     if len(logs) < 2:
         yield source, load_run(source, trainer=trainer, tracking_uri=tracking_uri)
-        return
+    else:
+        yield from each_once(_load_logs(logs, trainer))
+
+
+def _load_logs(logs: Sequence[Path], trainer: str | None) -> Iterator[tuple[Path, Run]]:
+    """Those with a trainer's timers, of which there must be one."""
     lacks = []
-    for log in map(str, logs):
+    for log in logs:
         try:
-            yield log, load_run(log, trainer=trainer)
+            yield log, _fetch_run(str(log), trainer, None)
         except NoTimersError as error:
             lacks.append(error)
     if len(lacks) == len(logs):
         raise lacks[0]
+
+
+def each_once(logged: Iterable[tuple[Path, Run]]) -> Iterator[tuple[str, Run]]:
+    """Without the runs that an earlier log of another kind has given."""
+    known: list[tuple[Kind, StepTimes]] = []
+    for log, run in logged:
+        kind = kind_of(log)
+        times = step_times(run.run_dir)
+        if not any(times.is_of_same_run(other) for other_kind, other in known if other_kind != kind):
+            known.append((kind, times))
+            yield str(log), run
+
+
+def step_times(run_dir: Path) -> StepTimes:
+    return StepTimes(folder.read_meta(run_dir).framework, folder.read_windows(run_dir))
 
 
 def _fetch_run(source: str, trainer: str | None, tracking_uri: str | None) -> Run:

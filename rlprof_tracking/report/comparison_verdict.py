@@ -20,6 +20,8 @@ _REASONS = {
 _SAME_RETURN = 0.2
 #: A range whose ends are further apart than this factor says nothing.
 _WIDEST_RANGE = 1000
+#: Between settings of the same speed, a phase is named if it differs by this share of a step.
+_NOTABLE_SHARE = 0.1
 #: In place of "cheaper", where prices in several currencies cannot be compared.
 _LESS = {"wall_hours": "in less time", "gpu_hours": "in fewer GPU hours"}
 
@@ -88,12 +90,29 @@ def _speed(comparison: Figures, labels: Mapping[str, str]) -> str:
     if shown["speedup_range"]:
         size += f", range {range_text(shown['speedup_range'])}"
     if lead["beyond_noise"] is False or round(lead["speedup"], 2) == 1:
-        return f"{name} and {rival} do not differ in speed beyond the noise ({size})"
+        pair = [group for group in comparison["groups"] if group["name"] in (lead["name"], lead["rival"])]
+        yet = _phase_that_differs(*pair, comparison, labels) if first in pair else ""
+        return f"{name} and {rival} do not differ in speed beyond the noise ({size}){yet}"
     if lead["noise_from"] != "runs":
         size += "; single runs" if lead["beyond_noise"] else "; single runs cannot tell that from noise"
     why = f" because {rival} {cause_text(lead['cause'], comparison)}" if lead["cause"] else ""
     verb = "is" if lead["beyond_noise"] else "looks"
     return f"{name} {verb} faster than {rival} ({size}){why}"
+
+
+def _phase_that_differs(first: Figures, other: Figures, comparison: Figures, labels: Mapping[str, str]) -> str:
+    """One phase may clearly differ while another makes up for it, or makes the total too noisy to tell."""
+    extra_ms = {
+        phase: cost["ms_per_step"] - first["phases"][phase]["ms_per_step"]
+        for phase, cost in other["phases"].items()
+        if cost["beyond_noise"]
+    }
+    phase = max(extra_ms, key=lambda name: abs(extra_ms[name]), default=None)
+    if phase is None or abs(extra_ms[phase]) < _NOTABLE_SHARE * first["ms_per_step"]:
+        return ""
+    slower = other if extra_ms[phase] > 0 else first
+    cause = {"phase": phase, "extra_ms_per_step": abs(extra_ms[phase]), "layer": None, "hotspot": None}
+    return f", though {labels[slower['name']]} {cause_text(cause, comparison)}"
 
 
 def cause_text(cause: Figures, comparison: Figures) -> str:

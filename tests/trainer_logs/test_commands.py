@@ -39,6 +39,15 @@ def test_compare_names_the_phase_that_differs(rlprof):
     assert "slow spends 60.0 s more per update in generation" in verdict
 
 
+def test_compare_names_it_also_when_another_phase_makes_up_for_it(rlprof):
+    for name, gen, update in (("a", 60, 30), ("b", 20, 69)):
+        timers = {"timing_s/gen": gen, "timing_s/update_actor": update, "timing_s/step": 90}
+        json_lines([(step, timers) for step in range(1, 21)], f"{name}.jsonl")
+    verdict = json.loads(rlprof("compare", "a.jsonl", "b.jsonl", "--json")[1])["verdict"]
+    assert "do not differ in speed" in verdict
+    assert verdict.endswith("though a spends 40.0 s more per update in generation.")
+
+
 def test_check(rlprof):
     assert rlprof("check", verl_log(), "--rule", "time_fraction_pct/eval > 49")[0] == 1
     assert rlprof("check", verl_log(), "--rule", "time_fraction_pct/eval > 51")[0] == 0

@@ -1,6 +1,7 @@
 """The same run in each tracker, written by that tracker's own library."""
 
 import json
+import shutil
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -9,7 +10,8 @@ import wandb
 from mlflow.entities import Metric
 from tensorboard.summary import Writer
 
-from tests.trainer_logs.logs import VERL_SECONDS, seconds_of, summary_of, verl_log, verl_rows
+from rlprof_tracking import load_run
+from tests.trainer_logs.logs import VERL_SECONDS, json_lines, seconds_of, summary_of, verl_log, verl_rows
 
 START_MS = 1_800_000_000_000
 
@@ -136,3 +138,36 @@ def test_compare_searches_mlflow_for_runs_that_were_never_profiled(rlprof, mlflo
     result = json.loads(rlprof("compare", verl_log(gen=30.0), "--experiment", "Default", "--json")[1])
     assert [run["name"] for run in result["runs"]] == ["verl", "maths"]
     assert result["fastest"]["cause"]["phase"] == "generation"
+
+
+def write_events(folder, **changes):
+    writer = Writer(folder)
+    for step, row in verl_rows(**changes):
+        for key, value in row.items():
+            writer.add_scalar(key, value, step)
+    writer.close()
+
+
+def sources_of(rlprof, folder):
+    return {row["run"] for row in json.loads(rlprof("usage", folder, "--top", 9, "--json")[1])["top"]}
+
+
+def test_a_run_with_logs_of_several_kinds_is_one_run():
+    write_events("job/events", gen=60.0004)
+    verl_log("job/before_the_restart.log", steps=2)
+    verl_log("job/console.log")
+    json_lines(verl_rows(), "job/metrics.jsonl")
+    assert summary_of("job")["name"] == "events"
+
+
+@pytest.mark.parametrize("beside_a_run_folder", [False, True])
+def test_no_run_of_a_folder_is_hidden_by_another_kind_of_log(rlprof, beside_a_run_folder):
+    write_events("lab/tracked")
+    verl_log("lab/console_of_tracked.log")
+    verl_log("lab/untracked.log", gen=61.0)
+    expected = {"lab/tracked", "lab/untracked.log"}
+    if beside_a_run_folder:
+        profiled = load_run(verl_log("lab/console_of_profiled.log", gen=62.0))
+        shutil.copytree(profiled.run_dir, "lab/profiled")
+        expected.add("lab/profiled")
+    assert sources_of(rlprof, "lab") == expected

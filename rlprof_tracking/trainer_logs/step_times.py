@@ -1,0 +1,48 @@
+"""Tells by the times of their steps whether two stores hold the same run, as a console log and W&B's folder often do.
+
+Names and clocks cannot tell: a console log has neither the tracker's name for the run nor its start.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable, Sequence
+
+from rlprof_tracking.records.window import Window
+from rlprof_tracking.trainer_logs.run import MAX_WINDOWS
+
+#: So many steps in a row take the same time only in the same run.
+_TELLING_STEPS = 8
+#: A console rounds each timer, or the rate from which it follows.
+_ROUNDING_S = 0.002
+_ROUNDING_SHARE = 0.002
+_ROUNDING_SHARE_OF_SUM = 0.00005
+
+
+class StepTimes:
+    def __init__(self, trainer: str, windows: Iterable[Window]) -> None:
+        self._trainer = trainer
+        self._steps = 0
+        self._seconds: list[float] = []  # of each window, as far as the trainer has timed it
+        for window in windows:
+            if window.updates:
+                self._steps += window.updates
+                self._seconds.append((window.wall_ns - window.phase_ns.get("other", 0)) / 1e9)
+
+    def is_of_same_run(self, other: StepTimes) -> bool:
+        """One may have only a part of it, since a job that is restarted begins a new console log."""
+        if self._trainer != other._trainer:
+            return False
+        if self._steps == other._steps >= MAX_WINDOWS:  # their steps may have been joined into different windows
+            return math.isclose(sum(self._seconds), sum(other._seconds), rel_tol=_ROUNDING_SHARE_OF_SUM)
+        shorter, longer = sorted((self._seconds, other._seconds), key=len)
+        return bool(shorter) and _occurs_in(longer, shorter[:_TELLING_STEPS])
+
+
+def _occurs_in(seconds: Sequence[float], part: Sequence[float]) -> bool:
+    starts = range(len(seconds) - len(part) + 1)
+    return any(all(map(_is_alike, part, seconds[start : start + len(part)])) for start in starts)
+
+
+def _is_alike(one_s: float, other_s: float) -> bool:
+    return math.isclose(one_s, other_s, rel_tol=_ROUNDING_SHARE, abs_tol=_ROUNDING_S)
