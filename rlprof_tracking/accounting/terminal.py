@@ -79,9 +79,11 @@ def _print_top(runs: Sequence[Mapping[str, Any]], measure: str) -> None:
     """A verdict is too long for a table's cell, so it stands under its run."""
     out = console()
     out.print(f"\nBy the {measure} that each run's best finding would have saved, as estimated:", soft_wrap=True)
+    names = [run["name"] for run in runs]
     for place, run in enumerate(runs, 1):
+        name = run["name"] if names.count(run["name"]) == 1 else f"{run['name']} ({run['run']})"
         saving = "an unknown part" if run["recoverable_hours"] is None else _hours(run["recoverable_hours"])
-        line = f"{place:2}. {run['name']}: {saving} of {_hours(run['wall_hours'])}"
+        line = f"{place:2}. {name}: {saving} of {_hours(run['wall_hours'])}"
         if run["recoverable_cost"] is not None:
             line += f", {_money(run['recoverable_cost'])} {run['currency'] or ''}".rstrip()
         out.print(encodable(line), style="bold", soft_wrap=True)

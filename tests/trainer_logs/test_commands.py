@@ -62,6 +62,14 @@ def test_usage_adds_up_logs_and_says_which_have_no_gpu_count(rlprof):
     assert "leave out 1 run with no GPU count" in rlprof("usage", "logs", other, "--markdown")[1]
 
 
+def test_runs_of_one_name_can_be_told_apart_in_the_ranking(rlprof):
+    verl_log("logs/a/grpo.log")
+    verl_log("logs/b/grpo.log", gen=61.0)
+    ranking = rlprof("usage", "logs", "--top", 2)[1]
+    assert "(logs/a/grpo.log)" in ranking
+    assert "(logs/b/grpo.log)" in ranking
+
+
 @pytest.mark.parametrize(("size", "steps"), [(["--steps", 400], 400), (["--target-return", 0.4], 4)])
 def test_plan_counts_in_the_trainers_steps(rlprof, size, steps):
     plan = json.loads(rlprof("plan", verl_log(), *size, "--margin", 1, 1, "--json")[1])
