@@ -147,7 +147,7 @@ def _logs_beside_runs(root: Path) -> Iterator[Path]:
 
 def _timed_by_trainers(root: Path) -> Iterator[StepTimes]:
     """The runs of ours in it of which a trainer may have a log with the same times."""
-    for meta_path in root.glob(f"*/{folder.META}"):
+    for meta_path in root.rglob(folder.META):
         with contextlib.suppress(ValueError, OSError):
             if b'"timed_by_trainer": true' in meta_path.read_bytes():
                 yield step_times(meta_path.parent)

@@ -139,19 +139,22 @@ def load_run(path: str | os.PathLike[str], *, trainer: str | None = None, tracki
         run_dir = run_dir.parent
     for prepare in before_loading:
         prepare(run_dir)
-    logs = sources.logs_in(run_dir)
-    if len(logs) > 1 and not sources.holds_runs(run_dir):
-        (log, run), *others = islice(each_once(_load_logs(logs, trainer)), 2)
-        if others:
-            raise ValueError(f"{run_dir} is not a run folder, and holds several runs' logs; name one, such as {log}")
-        return run
-    if len(logs) == 1:
+    if logs := sources.logs_in(run_dir):
         try:
-            return _fetch_run(str(logs[0]), trainer, tracking_uri)
+            return _only_run(run_dir, logs, trainer)
         except NoTimersError:
-            if not sources.holds_runs(run_dir):
+            if not sources.holds_runs(run_dir):  # otherwise the error below names one of them
                 raise
     return read_run(run_dir)
+
+
+def _only_run(path: Path, logs: Sequence[Path], trainer: str | None) -> Run:
+    if len(logs) == 1:
+        return _fetch_run(str(logs[0]), trainer, None)
+    (log, run), *others = islice(each_once(_load_logs(logs, trainer)), 2)
+    if others:
+        raise ValueError(f"{path} is not a run folder, and holds several runs' logs; name one, such as {log}")
+    return run
 
 
 def load_runs(source: str, *, trainer: str | None = None, tracking_uri: str | None = None) -> Iterator[tuple[str, Run]]:

@@ -10,6 +10,7 @@ from pathlib import Path
 from rlprof_tracking.live.defaults import default_log_dir
 from rlprof_tracking.records import folder
 from rlprof_tracking.records.meta import RunMeta
+from rlprof_tracking.records.own_files import usual_name
 from rlprof_tracking.records.window import Window
 from rlprof_tracking.records.writer import RunWriter
 from rlprof_tracking.trackers.mlflow_fetch import NotProfiledError, client_for_run, fetch_run
@@ -63,7 +64,7 @@ def logs_in(path: Path) -> list[Path]:
         return [path] if path.exists() else []
     if folder.source_path(path, folder.WINDOWS).exists() or folder.holds_run(path):
         return []
-    return stores.logs_under(path)
+    return [log for log in stores.logs_under(path) if usual_name(log) != folder.WINDOWS]
 
 
 def holds_runs(path: Path) -> bool:

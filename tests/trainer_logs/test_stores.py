@@ -168,6 +168,14 @@ def test_no_run_of_a_folder_is_hidden_by_another_kind_of_log(rlprof, beside_a_ru
     expected = {"lab/tracked", "lab/untracked.log"}
     if beside_a_run_folder:
         profiled = load_run(verl_log("lab/console_of_profiled.log", gen=62.0))
-        shutil.copytree(profiled.run_dir, "lab/profiled")
-        expected.add("lab/profiled")
+        shutil.copytree(profiled.run_dir, "lab/rlprof_runs/profiled")
+        expected.add("lab/rlprof_runs/profiled")
     assert sources_of(rlprof, "lab") == expected
+
+
+def test_our_copy_of_a_run_beside_the_trainers_events_hides_nothing():
+    write_events("tensorboard/maths")
+    verl_log("tensorboard/console.log")
+    profiled = load_run("tensorboard/maths")
+    shutil.copytree(profiled.run_dir, "tensorboard/maths/rlprof")
+    assert seconds_of(summary_of("tensorboard")) == VERL_SECONDS

@@ -27,5 +27,5 @@ def test_its_steps_roles_and_slow_line_reach_the_tracker():
     assert f"train.py:{line}" in summary["verdict"]
     assert "run_rl" not in str(summary["findings"])
 
-    events = EventAccumulator(str(next(run.run_dir.rglob("events.out.tfevents*")).parent)).Reload()
+    events = EventAccumulator(str(run.run_dir / "tensorboard")).Reload()
     assert len(events.Scalars("rlprof/roles/env_runner/held_pct")) >= 2
