@@ -90,8 +90,8 @@ def _speed(comparison: Figures, labels: Mapping[str, str]) -> str:
     if shown["speedup_range"]:
         size += f", range {range_text(shown['speedup_range'])}"
     if lead["beyond_noise"] is False or round(lead["speedup"], 2) == 1:
-        pair = [group for group in comparison["groups"] if group["name"] in (lead["name"], lead["rival"])]
-        yet = _phase_that_differs(*pair, comparison, labels) if first in pair else ""
+        earlier, later = (group for group in comparison["groups"] if group["name"] in (lead["name"], lead["rival"]))
+        yet = _phase_that_differs(first, later, comparison, labels) if earlier is first else ""
         return f"{name} and {rival} do not differ in speed beyond the noise ({size}){yet}"
     if lead["noise_from"] != "runs":
         size += "; single runs" if lead["beyond_noise"] else "; single runs cannot tell that from noise"
