@@ -32,16 +32,20 @@ def line_of(source, mark):
 
 NO_ENV = """
 import json, random, time
-numbers, spent = [random.random() for _ in range(20_000)], {"sorts": 0, "sleeps": 0}
-start = time.perf_counter()
+def waited_for_a_core():
+    with open("/proc/thread-self/schedstat") as file:
+        return int(file.read().split()[1]) / 1e9
+
+numbers = [random.random() for _ in range(20_000)]
+start, waited, sorting = time.perf_counter(), waited_for_a_core(), 0
 while time.perf_counter() - start < 4:
-    began = time.perf_counter()
+    began = time.thread_time()
     sorted(numbers)  # sorts
-    middle = time.perf_counter()
+    sorting += time.thread_time() - began
     time.sleep(0.002)  # sleeps
-    spent["sorts"] += middle - began
-    spent["sleeps"] += time.perf_counter() - middle
-print(json.dumps({name: 100 * value / (time.perf_counter() - start) for name, value in spent.items()}))
+sorting += waited_for_a_core() - waited  # which belongs to the line that computes
+share = 100 * sorting / (time.perf_counter() - start)
+print(json.dumps({"sorts": share, "sleeps": 100 - share}))
 """
 
 
