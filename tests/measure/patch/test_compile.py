@@ -87,7 +87,7 @@ def test_sb3(form, mid_run):
     assert summary["phase_stats"]["update"]["calls"] == 6
 
 
-def test_an_off_policy_model_whose_parts_are_timed_in_bursts():
+def test_an_off_policy_model():
     def train(profiler):
         model = DQN("MlpPolicy", "CartPole-v1", learning_starts=8, buffer_size=500, seed=0)
         model.q_net.compile(backend="eager")
