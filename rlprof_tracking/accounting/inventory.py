@@ -105,9 +105,7 @@ class Inventory:
         if not logged:
             return
         profiled = [times for root in self._roots for times in _timed_by_trainers(root)]
-        for log, run in each_once(logged):
-            if not any(map(step_times(run.run_dir).is_of_same_run, profiled)):
-                self._fetched[log] = run
+        self._fetched.update(each_once(logged, profiled))
 
     def _under_their_sources(self, runs: Sequence[RunUsage]) -> list[RunUsage]:
         """A run that was fetched lies in a scratch folder, which is of no use to the reader."""

@@ -25,7 +25,7 @@ def compute_report(ranks: Sequence[Window], meta: RunMeta) -> dict[str, Any]:
     first = ranks[0]
     report: dict[str, Any] = {
         "wall_hours": held_ns(first) / NS_PER_HOUR,
-        "cpu_cores": meta.cores * meta.world_size,
+        "cpu_cores": meta.total_cores,
         "cpu_core_hours": job.core_ns * (held_ns(job) / job.wall_ns if job.wall_ns else 1) / NS_PER_HOUR,
         "busy_cpu_core_hours": sum(job.phase_cpu_ns.values()) / NS_PER_HOUR,
         "env_steps": job.env_steps,

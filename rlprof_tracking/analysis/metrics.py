@@ -93,9 +93,8 @@ def run_metrics(meta: RunMeta, history: History) -> tuple[dict[str, float], dict
     metrics = flat_metrics(ranks, result, meta)
     names = (*keys.RUN_KEYS, *SO_FAR, "slowdown_pct")
     metrics.update({name: float(whole[name]) for name in names if whole.get(name) is not None})
-    cores = meta.cores * meta.world_size
     texts = {
-        "verdict": " ".join(verdict(result, cores, spots, findings)) if result["phase_stats"] else None,
+        "verdict": " ".join(verdict(result, meta.total_cores, spots, findings)) if result["phase_stats"] else None,
         "hotspot": hotspot_text(spots[0]) if spots else None,
         "bottleneck_phase": result["bottleneck_phase"],
         "bottleneck_wrapper": _slow_layer(Steady(meta, result, ranks, ())) if "env" in result else None,

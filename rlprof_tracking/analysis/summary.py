@@ -28,7 +28,7 @@ def summarise(meta: RunMeta, history: History) -> dict[str, Any]:
         "name": meta.name,
         "status": meta.status,
         "device": meta.device,
-        "verdict": " ".join(verdict(result, meta.cores * meta.world_size, spots, findings)),
+        "verdict": " ".join(verdict(result, meta.total_cores, spots, findings)),
         **result,
         "warmup_ms": (ranks[0].wall_ns - (steady[0].wall_ns if steady else 0)) / 1e6,
         "steady_steps_per_s": steps_per_s(steady) if meta.counts_steps else None,

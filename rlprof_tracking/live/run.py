@@ -178,14 +178,16 @@ def _load_logs(logs: Sequence[Path], trainer: str | None) -> Iterator[tuple[Path
         raise lacks[0]
 
 
-def each_once(logged: Iterable[tuple[Path, Run]]) -> Iterator[tuple[str, Run]]:
-    """Without the runs that an earlier log of another kind has given."""
+def each_once(logged: Iterable[tuple[Path, Run]], profiled: Sequence[StepTimes] = ()) -> Iterator[tuple[str, Run]]:
+    """Without the runs that an earlier log of another kind has given, or that are among the `profiled`."""
     known: list[tuple[Kind, StepTimes]] = []
     for log, run in logged:
         kind = kind_of(log)
         times = step_times(run.run_dir)
-        if not any(times.is_of_same_run(other) for other_kind, other in known if other_kind != kind):
-            known.append((kind, times))
+        if any(times.is_of_same_run(other) for other_kind, other in known if other_kind != kind):
+            continue
+        known.append((kind, times))
+        if not any(map(times.is_of_same_run, profiled)):
             yield str(log), run
 
 

@@ -65,6 +65,11 @@ class RunMeta:
     trackers: dict[str, dict[str, Any]] = field(default_factory=dict)  #: where each tracker's copy of the run is
 
     @property
+    def total_cores(self) -> float:
+        """The usable ones of all ranks."""
+        return self.cores * self.world_size
+
+    @property
     def on_gpu(self) -> bool:
         return self.device != "cpu"
 

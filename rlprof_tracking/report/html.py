@@ -44,7 +44,7 @@ def render_report(summary: Mapping[str, Any], meta: RunMeta, history: History, t
         status=summary["status"],
         status_note=_STATUS_NOTES.get(summary["status"], "").format(as_of=_utc(last_ms) or "its start"),
         about=_about(meta),
-        verdict=verdict(summary, meta.cores * meta.world_size, summary["hotspots"], findings),
+        verdict=verdict(summary, meta.total_cores, summary["hotspots"], findings),
         headline=facts.headline(summary) if shares else [],
         findings=[{**item, "subject": clip(item["subject"]), "gain": gain(item)} for item in findings[:_MAX_FINDINGS]],
         findings_notes=_findings_notes(summary),
