@@ -48,8 +48,8 @@ def start(*flags):
 @pytest.mark.skipif(sys.platform != "linux", reason="needs the scheduler's figures")
 @real_clock
 def test_time_in_which_the_process_is_stopped_is_shown_apart_and_still_billed():
-    write()
-    began = time.perf_counter()
+    # The loop leaves the GIL free most of the time. A stop that comes while the monitor fights for it can be missed.
+    write(line="time.sleep(0.002); sum(range(20_000))", seconds=0.5)
     with start("--price-per-hour", "3600") as process:
         began = time.perf_counter()
         time.sleep(0.5)
