@@ -327,6 +327,12 @@ def test_memory_growth():
     check(with_memory((500, 600, 700, 800)), "memory_growth", "host_memory", evidence, None, "by 300 MB")
 
 
+def test_a_short_last_window_hides_no_memory_growth():
+    readings = [(10_000, 500), (10_000, 600), (10_000, 700), (10_000, 800), (100, 801)]
+    windows = [replace(window(wall_ms), peaks={"host_memory_bytes": mb * 10**6}) for wall_ms, mb in readings]
+    assert ids(findings(*windows)) == ["memory_growth"]
+
+
 @pytest.mark.parametrize(
     ("host_mb", "buffer_mb", "expected"),
     [

@@ -72,6 +72,8 @@ def _after_buffer_is_full(run: Steady) -> list[Window]:
 
 def memory_growth(run: Steady) -> Iterator[Finding]:
     series = [window for window in _after_buffer_is_full(run) if "host_memory_bytes" in window.peaks]
+    if len(series) >= 4 and series[-1].wall_ns < series[-2].wall_ns / 4:
+        series.pop()  # a short last window would look like the end of the growth
     if len(series) < 4:
         yield from _growth_by_readings(run, series)
         return
