@@ -15,11 +15,12 @@ JOBS = Path(__file__).with_name("jobs.py")
 
 
 def run(*job, flags=(), seconds=1):
-    Path("tmp").mkdir(exist_ok=True)
-    variables = {"JOB_SECONDS": str(seconds), "TMPDIR": str(Path("tmp").absolute())}
-    done = python("-W", "always", "-m", "rlprof_tracking", "run", "--quiet", *flags, JOBS, *job, **variables)
-    assert done.stderr == ""
-    assert not list(Path("tmp").glob("rlprof*"))
+    # The test's own folder may have too long a path for the fork server's socket.
+    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as scratch:
+        variables = {"JOB_SECONDS": str(seconds), "TMPDIR": scratch}
+        done = python("-W", "always", "-m", "rlprof_tracking", "run", "--quiet", *flags, JOBS, *job, **variables)
+        assert done.stderr == ""
+        assert not list(Path(scratch).glob("rlprof*"))
 
 
 def truth_and_summary(*job, **settings):
