@@ -85,8 +85,13 @@ class Saves:
     # What stands in for Python's functions
 
     def _open(self, original: Original, file: Any, mode: str = "r", *args: Any, **kwargs: Any) -> Any:
-        file = self.to_write(file) if "w" in mode and self._is_save(file) else self.to_read(file)
-        return original(file, mode, *args, **kwargs)
+        may_change = not set(mode).isdisjoint("wax+")
+        if not may_change or not self._is_save(file):
+            return original(self.to_read(file), mode, *args, **kwargs)
+        twin = self.to_write(file)
+        if "w" not in mode and not self._was_saved(file) and os.path.isfile(file):
+            shutil.copyfile(file, twin)
+        return original(twin, mode, *args, **kwargs)
 
     def _stat(self, original: Original, path: Any, **kwargs: Any) -> Any:
         return original(self.to_read(path), **kwargs)

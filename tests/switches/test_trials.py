@@ -106,6 +106,30 @@ os.remove("notes.txt")
 """
 
 
+EDITS = """
+from pathlib import Path
+
+for name, mode in (("appended.pkl", "a"), ("edited.pt", "r+"), ("new.pt", "x"), ("new.pkl", "a")):
+    with open(name, mode) as file:
+        file.write("trial")
+with open("appended.pkl", "a") as file:
+    file.write(" again")
+assert Path("appended.pkl").read_text() == "real modeltrial again"
+assert Path("edited.pt").read_text() == "trialmodel"
+assert Path("new.pt").read_text() == Path("new.pkl").read_text() == "trial"
+"""
+
+
+def test_a_script_that_edits_its_checkpoints_in_place_edits_copies(trial):
+    real = ["appended.pkl", "edited.pt"]
+    for name in real:
+        Path(name).write_text("real model")
+    status, _, err = trial(EDITS)
+    assert status == 0, err
+    assert [Path(name).read_text() for name in real] == ["real model"] * 2
+    assert files() == [*real, "train.py"]
+
+
 def test_a_script_that_copies_and_deletes_its_checkpoints_leaves_the_real_ones(trial):
     real = ["by_path.pt", "pickled.pkl", "renamed.pt", "backed_up.pt", "backup.pt", "best", "latest.pt", "agent.zip"]
     real += ["step_0.pt", "step_9.pt", "kept/model.safetensors", "kept/config.json"]
