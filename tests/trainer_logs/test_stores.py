@@ -179,3 +179,12 @@ def test_our_copy_of_a_run_beside_the_trainers_events_hides_nothing():
     profiled = load_run("tensorboard/maths")
     shutil.copytree(profiled.run_dir, "tensorboard/maths/rlprof")
     assert seconds_of(summary_of("tensorboard")) == VERL_SECONDS
+
+
+def test_a_short_run_is_not_taken_for_a_part_of_another_that_once_was_as_fast(rlprof):
+    Path("lab").mkdir()
+    rows = [(step, {**row, "timing_s/step": row["timing_s/step"] + step}) for step, row in verl_rows(20)]
+    json_lines([(step, {**row, "timing_s/gen": 60.0 + step}) for step, row in rows], "lab/long.jsonl")
+    verl_log("lab/as_step_1.log", steps=1, gen=61.0)
+    verl_log("lab/as_step_5.log", steps=1, gen=65.0)
+    assert sources_of(rlprof, "lab") == {"lab/long.jsonl", "lab/as_step_5.log"}
