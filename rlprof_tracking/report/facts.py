@@ -47,7 +47,8 @@ def headline(summary: Mapping[str, Any]) -> list[Fact]:
     if summary["env_steps"] or not summary["updates"]:
         later = f"{number(steady)} after warm-up" if steady and warmup_ms else ""
         rate = Fact("Steps per second", number(summary["steps_per_s"]), later)
-        count = Fact("Env steps", f"{summary['env_steps']:,}", f"{summary['updates']:,} updates")
+        updates = "1 update" if summary["updates"] == 1 else f"{summary['updates']:,} updates"
+        count = Fact("Env steps", f"{summary['env_steps']:,}", updates)
     else:
         rate = Fact("Updates per second", number(summary["updates_per_s"]))
         count = Fact("Updates", f"{summary['updates']:,}")
