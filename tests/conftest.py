@@ -82,7 +82,8 @@ def _nothing_left_behind():
         for owner in {owner for patch in patches.values() for owner in patch.owners}:
             owner.undo()  # or every later test would fail too
         assert not patched
-        assert not {"rlprof-monitor", "rlprof-sampler"} & {thread.name for thread in threading.enumerate()}
+        ours = {"rlprof-monitor", "rlprof-sampler", "rlprof-sleeper"}
+        assert not ours & {thread.name for thread in threading.enumerate()}
 
 
 @pytest.fixture(scope="session")

@@ -4,68 +4,42 @@ from __future__ import annotations
 
 import sys
 import threading
-import time
 from collections.abc import Callable
 from dataclasses import replace
 
 from rlprof_tracking.job.member import Hardware, Member, News, Report, RoleSoFar, Transport
 from rlprof_tracking.measure.clock import Clock
-from rlprof_tracking.measure.envs.calls import EnvCalls
 from rlprof_tracking.measure.meter import Meter
-from rlprof_tracking.measure.probe import Probe
-from rlprof_tracking.measure.thread_times import ThreadClock
+from rlprof_tracking.measure.thread_times import ThreadClock, own_cpu_clock
 from rlprof_tracking.measure.timing.stopwatch import Stopwatch
 from rlprof_tracking.measure.timing.timers import Timers
-from rlprof_tracking.records.faults import Faults
 
-#: Makes the probes that a side thread gets beyond its timers.
-MoreProbes = Callable[[Stopwatch], list[Probe]]
+#: Makes a side thread's meter, with the probes that it gets beyond its timers.
+MakeMeter = Callable[[Stopwatch], Meter]
 
 
 class _SideThread:
     """Made on that thread. A later thread that gets the same id goes on with it, so short threads cost little."""
 
-    def __init__(self, name: str, clock: Clock, more_probes: MoreProbes, faults: Faults) -> None:
+    def __init__(self, name: str, clock: Clock, make_meter: MakeMeter) -> None:
         self.name = name
         self.role = RoleSoFar()
         self.knows_cpu = ThreadClock.exists()
-        self.stopwatch = Stopwatch(replace(clock, cpu_ns=_own_cpu_clock()) if clock.is_real else clock)
-        self.meter = Meter(self.stopwatch, clock, faults)
+        self.stopwatch = Stopwatch(replace(clock, cpu_ns=own_cpu_clock()) if clock.is_real else clock)
+        self.meter = make_meter(self.stopwatch)
         self.meter.warming_up = False
-        self.meter.add_probes(EnvCalls(self.stopwatch), *more_probes(self.stopwatch))
         self.meter.start()
-
-
-def _own_cpu_clock() -> Callable[[], int]:
-    """That of the calling thread, which any thread may read. It stands still once the thread has ended."""
-    if not ThreadClock.exists():
-        return lambda: 0
-    clock_id = ThreadClock().cpu_clock
-    latest_ns = 0
-
-    def read() -> int:
-        nonlocal latest_ns
-        try:  # noqa: SIM105  (it is called at changes of phase)
-            latest_ns = time.clock_gettime_ns(clock_id)
-        except OSError:
-            pass
-        return latest_ns
-
-    return read
 
 
 class Threads(Transport):
     is_local = True
 
-    def __init__(
-        self, timers: Timers, clock: Clock, hardware: Callable[[], Hardware], more_probes: MoreProbes, faults: Faults
-    ) -> None:
+    def __init__(self, timers: Timers, clock: Clock, hardware: Callable[[], Hardware], make_meter: MakeMeter) -> None:
         self.has_had_any = False
         self._timers = timers
         self._clock = clock
         self._hardware = hardware
-        self._more_probes = more_probes
-        self._faults = faults
+        self._make_meter = make_meter
         self._threads: dict[int, _SideThread] = {}
         self._leaving: list[_SideThread] = []
         self._count = 0
@@ -78,7 +52,7 @@ class Threads(Transport):
             if self._is_closed:
                 return None
             self._count += 1
-            thread = _SideThread(f"thread {self._count}", self._clock, self._more_probes, self._faults)
+            thread = _SideThread(f"thread {self._count}", self._clock, self._make_meter)
             self._threads[thread.stopwatch.thread] = thread
             self._timers.stopwatches[thread.stopwatch.thread] = thread.stopwatch
             self.has_had_any = True

@@ -11,7 +11,7 @@ from queue import Empty, SimpleQueue
 
 from rlprof_tracking.live.session import Session
 from rlprof_tracking.measure.clock import Clock
-from rlprof_tracking.measure.suspensions import LOOK_EVERY_S, SuspensionWatch
+from rlprof_tracking.measure.suspensions import LOOK_EVERY_S
 from rlprof_tracking.records.faults import Faults
 
 _TICK_S = 1.0
@@ -55,6 +55,7 @@ class Monitor:
         # Unlike an Event, this may be used from a signal handler.
         self._requests: SimpleQueue[Request] = SimpleQueue()
         self._due_ns = 0
+        self._continued_ns = 0  # when the process last was, after a stop
         self._thread = threading.Thread(target=self._run, name="rlprof-monitor", daemon=True)
 
     @property
@@ -78,9 +79,12 @@ class Monitor:
             self._thread.join(timeout_s)
 
     def _run(self) -> None:
-        suspensions = SuspensionWatch() if self._clock.is_real else None
+        with self._session.suspensions.watching() if self._clock.is_real else contextlib.nullcontext():
+            self._tick_until_stopped()
+
+    def _tick_until_stopped(self) -> None:
         cpu_ns = time.thread_time_ns()
-        while (request := self._wait_for_tick(suspensions)) != _STOP:
+        while (request := self._wait_for_tick()) != _STOP:
             with self._faults.guard("close a window"):
                 self._meter.add_overhead(time.thread_time_ns() - cpu_ns)
                 cpu_ns = time.thread_time_ns()
@@ -89,7 +93,7 @@ class Monitor:
             if isinstance(request, threading.Event):
                 request.set()
 
-    def _wait_for_tick(self, suspensions: SuspensionWatch | None) -> Request:
+    def _wait_for_tick(self) -> Request:
         tick_s = _BUDGET_TICK_S if self._has_budget else _TICK_S
         if self._session.gpus.gpus:
             tick_s = min(tick_s, self._random.uniform(*_GPU_TICK_S))
@@ -98,21 +102,23 @@ class Monitor:
         while request is None and (left_s := deadline - time.monotonic()) > 0:
             with contextlib.suppress(Empty):
                 request = self._requests.get(timeout=min(left_s, self._wake_gap_s))
-            if suspensions is not None:
-                self._leave_out(suspensions)
+            with self._faults.guard("close a window"):
+                self._close_after_suspension()
             if request != _STOP:
                 with self._faults.guard("follow the job"):
                     self._wake_gap_s = self._on_wake() or LOOK_EVERY_S
         return request
 
-    def _leave_out(self, suspensions: SuspensionWatch) -> None:
-        suspension, slept_ns = suspensions.look()
-        with self._faults.guard("close a window"):
-            if suspension is not None:
-                self._meter.leave_out(suspension)
+    def _close_after_suspension(self) -> None:
+        """So that it lies at the very end of its window."""
+        watch = self._session.suspensions
+        for suspension in watch.look():
+            if suspension.end_ns > self._continued_ns:
+                self._continued_ns = suspension.end_ns
                 self._due_ns += suspension.end_ns - suspension.start_ns
-            if slept_ns:
-                self._meter.close_window(partial=True, slept_ns=slept_ns)
+                self._meter.close_window(partial=True)
+        if slept_ns := watch.take_slept_ns():
+            self._meter.close_window(partial=True, slept_ns=slept_ns)
 
     def tick(self, is_asked_for: bool = False) -> None:
         session = self._session

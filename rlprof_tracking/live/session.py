@@ -24,6 +24,7 @@ from rlprof_tracking.measure.buffers import find_capacity
 from rlprof_tracking.measure.clock import Clock
 from rlprof_tracking.measure.counts import Counts
 from rlprof_tracking.measure.envs.all_envs import Envs
+from rlprof_tracking.measure.envs.calls import EnvCalls
 from rlprof_tracking.measure.envs.evaluation import EvaluationGuess
 from rlprof_tracking.measure.envs.watched_env import EnvRecords
 from rlprof_tracking.measure.envs.workers import PoolSettings
@@ -42,6 +43,7 @@ from rlprof_tracking.measure.sampler.waits import WaitsWithoutSampler, may_wait_
 from rlprof_tracking.measure.shape.looks import Shape
 from rlprof_tracking.measure.stacks import frames_of, outwards, values_in_scope
 from rlprof_tracking.measure.step_axis import StepAxis
+from rlprof_tracking.measure.suspensions import SuspensionWatch
 from rlprof_tracking.measure.thread_times import ThreadClock, ThreadTimes
 from rlprof_tracking.measure.timing.phases import NamedSpans
 from rlprof_tracking.measure.timing.stopwatch import Section, Stopwatch
@@ -100,7 +102,8 @@ class Session:
         self.on_end: list[Callable[[], object]] = []  #: called before the last window closes
         self.patch_sets = [timers.patches]  #: undone at the end
         self.stopwatch = Stopwatch(clock, task_gap_s=min(0.5, options.interval_s / 4))
-        self.meter = Meter(self.stopwatch, clock, faults)
+        self.suspensions = SuspensionWatch()
+        self.meter = Meter(self.stopwatch, clock, self.suspensions, faults)
         self.meter.warming_up = not experience.is_warm
         self.meter.warmup_needs_update = loop.warmup_needs_update
         self._own_loop = loop
@@ -169,7 +172,7 @@ class Session:
             job.add_transport(loop.members, has_driver=True)
             return
         if loop.is_child or not loop.is_member:  # a framework knows the threads of its own actors
-            self.threads = Threads(self._timers, self._clock, self.hardware, self._side_probes, self._faults)
+            self.threads = Threads(self._timers, self._clock, self.hardware, self._side_meter)
         if self.threads is not None and not loop.is_member:
             job.follow_threads(self.threads)
         if has_children:
@@ -190,11 +193,13 @@ class Session:
         hotspots.may_wait_in = waits
         return hotspots
 
-    def _side_probes(self, stopwatch: Stopwatch) -> list[Probe]:
+    def _side_meter(self, stopwatch: Stopwatch) -> Meter:
         sampler = self._sampler_for(stopwatch, age_s=0.0)
         if isinstance(sampler, Hotspots):
             sampler.marked = self._marked
-        return [sampler]
+        meter = Meter(stopwatch, self._clock, self.suspensions, self._faults)
+        meter.add_probes(EnvCalls(stopwatch), sampler)
+        return meter
 
     def _find_gpus(self, options: Options) -> Gpus:
         devices = self.loop.devices if options.devices is None else options.devices

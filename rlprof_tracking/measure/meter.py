@@ -9,7 +9,7 @@ from collections.abc import Callable
 from rlprof_tracking.measure.clock import Clock
 from rlprof_tracking.measure.open_window import OpenWindow
 from rlprof_tracking.measure.probe import Probe
-from rlprof_tracking.measure.timing.laps import Suspension
+from rlprof_tracking.measure.suspensions import SuspensionWatch
 from rlprof_tracking.measure.timing.stopwatch import Section, Stopwatch
 from rlprof_tracking.measure.timing.timers import timer_cost_ns
 from rlprof_tracking.records.faults import Faults
@@ -22,7 +22,7 @@ class Meter:
     Any thread may close a window.
     """
 
-    def __init__(self, stopwatch: Stopwatch, clock: Clock, faults: Faults) -> None:
+    def __init__(self, stopwatch: Stopwatch, clock: Clock, suspensions: SuspensionWatch, faults: Faults) -> None:
         self.closed: deque[Window] = deque()
         self.warming_up = True
         self.warmup_needs_update = True  #: otherwise it ends with the first span
@@ -36,7 +36,7 @@ class Meter:
         self._dropped: list[Probe] = []
         self._lock = threading.RLock()
         self._window = OpenWindow(0, 0)
-        self._suspensions: list[Suspension] = []
+        self._suspensions = suspensions
         self._timer_cost_ns = timer_cost_ns(clock)
         self._last_work_of_warmup_began = False
         stopwatch.tasks += [self._end_warmup, self._take_lap_if_needed]
@@ -95,12 +95,6 @@ class Meter:
                 closed = self.complete(closed)
             self.closed.append(closed)
 
-    def leave_out(self, suspension: Suspension) -> None:
-        """The process has just been continued. The window closes, so that the suspension lies at its very end."""
-        with self._lock:
-            self._suspensions.append(suspension)
-            self.close_window(partial=True)
-
     def forget_past(self) -> None:
         """Throw away all that has been measured."""
         with self._lock:
@@ -115,8 +109,7 @@ class Meter:
     def take_lap(self) -> None:
         """Add what the timers have measured to the open window."""
         with self._lock:
-            lap = self._stopwatch.lap().without(self._suspensions)
-            self._suspensions = []
+            lap = self._stopwatch.lap().without(self._suspensions.look())
             self._window.add_lap(lap, self._timer_cost_ns)
             self._tell_probes("add_lap", self._window, lap)
 

@@ -1,68 +1,104 @@
 """Notices that the process was stopped: by Ctrl-Z, by a scheduler, or because the machine slept.
 
-A thread that wakes several times a second finds that it has overslept. Waiting for the GIL or for a core looks the
-same on the clock, so those are ruled out.
+The monitor looks several times a second, so a stop shows as a long gap between two looks. But so does a wait for the
+GIL or for a core. A thread that only sleeps tells them apart: the kernel has to wake it in order to stop it.
 """
 
 from __future__ import annotations
 
+import contextlib
+import signal
 import sys
+import threading
 import time
+from collections import deque
+from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
-from rlprof_tracking.measure.thread_times import ThreadClock
+from rlprof_tracking.measure.thread_times import own_cpu_clock
 from rlprof_tracking.measure.timing.laps import Suspension
 
-#: The watching thread must look at least this often. A suspension's length is known as well as that, or better.
+#: The monitor must look at least this often. A suspension's length is known as well as that, or better.
 LOOK_EVERY_S = 0.25
 _LEAST_NS = 750_000_000
+_FALLING_ASLEEP_S = 0.001
 
 
-class _Clocks(NamedTuple):
+class Clocks(NamedTuple):
     now_ns: int
     process_cpu_ns: int
-    ready_ns: int  #: of this thread, without a core
-    wake_ups: int  #: of this thread
-    slept_ns: int  #: the machine
+    loop_cpu_ns: int  #: of the training thread
+    sleeper_cpu_ns: int  #: 0 where the system does not count so finely
+
+
+def was_stopped(before: Clocks, now: Clocks) -> bool:
+    gap_ns = now.now_ns - before.now_ns
+    if not now.sleeper_cpu_ns:
+        idle_ns = gap_ns - (now.process_cpu_ns - before.process_cpu_ns)
+        return idle_ns >= max(_LEAST_NS, gap_ns / 2)
+    # A debugger or py-spy stops the process too, but only for moments.
+    idle_ns = gap_ns - (now.loop_cpu_ns - before.loop_cpu_ns)
+    return now.sleeper_cpu_ns > before.sleeper_cpu_ns and idle_ns >= _LEAST_NS
 
 
 class SuspensionWatch:
-    """Made and asked by one thread."""
+    """Made on the training thread. Any thread may look, and each does so before it books its time."""
 
     def __init__(self) -> None:
-        self._clock = ThreadClock() if ThreadClock.exists() else None
+        self._loop_cpu_ns = own_cpu_clock()
+        self._sleeper_cpu_ns: Callable[[], int] = lambda: 0
+        self._before: Clocks | None = None
+        self._found: deque[Suspension] = deque(maxlen=16)
+        self._machine_slept_ns = _machine_slept_ns()
+        self._lock = threading.RLock()
+
+    @contextlib.contextmanager
+    def watching(self) -> Iterator[None]:
+        is_ready = threading.Event()
+        is_over = threading.Event()
+        sleeper = threading.Thread(target=self._sleep, args=(is_ready, is_over), name="rlprof-sleeper", daemon=True)
+        with contextlib.suppress(RuntimeError):  # the process may have no more threads
+            sleeper.start()
+            is_ready.wait()
+            time.sleep(_FALLING_ASLEEP_S)
         self._before = self._read()
+        try:
+            yield
+        finally:
+            with self._lock:
+                self._before = None
+            is_over.set()
+            if sleeper.is_alive():
+                sleeper.join()
 
-    def _read(self) -> _Clocks:
-        now_ns = time.perf_counter_ns()
-        ready_ns = self._clock.read().ready if self._clock else 0
-        return _Clocks(now_ns, time.process_time_ns(), ready_ns, _wake_ups(), _slept_ns())
+    def _sleep(self, is_ready: threading.Event, is_over: threading.Event) -> None:
+        if sys.platform != "win32":
+            signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
+        self._sleeper_cpu_ns = own_cpu_clock()
+        is_ready.set()
+        is_over.wait()
 
-    def look(self) -> tuple[Suspension | None, int]:
-        """Since the last look: when the process was stopped, if it was, and how long the machine has slept."""
-        before = self._before
-        now = self._before = self._read()
-        slept_ns = now.slept_ns - before.slept_ns
-        slept_ns = slept_ns if slept_ns >= _LEAST_NS else 0
-        gap_ns = now.now_ns - before.now_ns
-        unexplained_ns = gap_ns - (now.ready_ns - before.ready_ns)
-        if sys.platform != "linux":  # where a thread's wake-ups are not known
-            unexplained_ns -= now.process_cpu_ns - before.process_cpu_ns
-        # A thread that waits for the GIL wakes at every switch interval to ask for it.
-        unexplained_ns -= round((now.wake_ups - before.wake_ups) * sys.getswitchinterval() * 1e9)
-        was_stopped = unexplained_ns >= max(_LEAST_NS, gap_ns / 2)
-        return Suspension(before.now_ns, now.now_ns) if was_stopped else None, slept_ns
+    def _read(self) -> Clocks:
+        return Clocks(time.perf_counter_ns(), time.process_time_ns(), self._loop_cpu_ns(), self._sleeper_cpu_ns())
 
+    def look(self) -> list[Suspension]:
+        """The latest few, up to now. Each is the whole gap between the two looks that lay around it."""
+        with self._lock:
+            if (before := self._before) is not None:
+                now = self._before = self._read()
+                if was_stopped(before, now):
+                    self._found.append(Suspension(before.now_ns, now.now_ns))
+            return list(self._found)
 
-def _wake_ups() -> int:
-    if sys.platform != "linux":
-        return 0
-    import resource
-
-    return resource.getrusage(resource.RUSAGE_THREAD).ru_nvcsw
+    def take_slept_ns(self) -> int:
+        """How long the machine has slept since the last call."""
+        before_ns = self._machine_slept_ns
+        self._machine_slept_ns = _machine_slept_ns()
+        slept_ns = self._machine_slept_ns - before_ns
+        return slept_ns if slept_ns >= _LEAST_NS else 0
 
 
-def _slept_ns() -> int:
+def _machine_slept_ns() -> int:
     """Only on Linux does the clock stand still while the machine sleeps."""
     if sys.platform != "linux":
         return 0

@@ -8,7 +8,7 @@ import functools
 import os
 import threading
 import time
-from collections.abc import Container
+from collections.abc import Callable, Container
 from pathlib import Path
 from typing import NamedTuple
 
@@ -77,6 +77,24 @@ class ThreadClock:
         except (PermissionError, FileNotFoundError, ValueError):  # not every kernel says
             return False
         return 0 <= int(address, 16) - _interpreter_address() < _INTERPRETER_BYTES
+
+
+def own_cpu_clock() -> Callable[[], int]:
+    """That of the calling thread, which any thread may read. It stands still once the thread has ended."""
+    if not ThreadClock.exists():
+        return lambda: 0
+    clock_id = ThreadClock().cpu_clock
+    latest_ns = 0
+
+    def read() -> int:
+        nonlocal latest_ns
+        try:  # noqa: SIM105  (it is called at changes of phase)
+            latest_ns = time.clock_gettime_ns(clock_id)
+        except OSError:
+            pass
+        return latest_ns
+
+    return read
 
 
 @functools.cache

@@ -47,9 +47,9 @@ def start(*flags):
 
 @pytest.mark.skipif(sys.platform != "linux", reason="needs the scheduler's figures")
 @real_clock
-def test_time_in_which_the_process_is_stopped_is_shown_apart_and_still_billed():
-    # The loop leaves the GIL free most of the time. A stop that comes while the monitor fights for it can be missed.
-    write(line="time.sleep(0.002); sum(range(20_000))", seconds=0.5)
+@pytest.mark.parametrize("line", ["pass", "time.sleep(0.002); sum(range(20_000))"], ids=["busy", "with the GIL free"])
+def test_time_in_which_the_process_is_stopped_is_shown_apart_and_still_billed(line):
+    write(line=line, seconds=1)
     with start("--price-per-hour", "3600") as process:
         began = time.perf_counter()
         time.sleep(0.5)
@@ -61,6 +61,50 @@ def test_time_in_which_the_process_is_stopped_is_shown_apart_and_still_billed():
     assert summary["suspended_ms"] == pytest.approx(2500, abs=400)
     assert (summary["total_time_ms"] < (held_s - 2) * 1000, summary["stalls"]) == (True, [])
     assert summary["compute"]["cost"] == pytest.approx((summary["total_time_ms"] + summary["suspended_ms"]) / 1000)
+
+
+STOPS_ITSELF = """
+import os, signal, subprocess, threading, time
+import gymnasium as gym
+
+def collect():
+    env = gym.make("CartPole-v1")
+    for _ in range(100):
+        env.reset()
+        env.step(0)
+        time.sleep(0.01)
+    subprocess.Popen(["sh", "-c", f"sleep 3; kill -CONT {os.getpid()}"])
+    os.kill(os.getpid(), signal.SIGSTOP)
+    for _ in range(50):
+        env.reset()
+        env.step(0)
+        time.sleep(0.01)
+
+began = time.perf_counter()
+thread = threading.Thread(target=collect)
+thread.start()
+thread.join()
+print(time.perf_counter() - began)
+"""
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="needs SIGSTOP")
+@real_clock
+def test_a_stop_is_left_out_of_a_side_threads_phases():
+    Path("train.py").write_text(STOPS_ITSELF)
+    held_s = float(python(*RUN, "train.py").stdout)
+    summary = only_run().summary()
+    assert summary["suspended_ms"] == pytest.approx(3000, abs=600)
+    assert summary["roles"]["env_runner"]["total_time_ms"] < (held_s - 2.4) * 1000
+    assert summary["hotspots"][0]["source"] == "time.sleep(0.01)"
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="elsewhere the two cannot be told apart")
+def test_a_simulator_that_blocks_without_letting_go_of_the_gil_is_no_stop():
+    blocks = "ctypes.PyDLL(None).usleep(1_200_000 * (steps in (0, 2000)))"
+    summary = summary_of(imports="import ctypes", line=blocks, seconds=1)
+    assert "suspended_ms" not in summary
+    assert summary["total_time_ms"] > 2400
 
 
 def test_set_up_after_the_first_reset_is_not_training():

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from array import array
+from collections import deque
 from collections.abc import Iterable
 from dataclasses import dataclass
 
@@ -69,9 +70,11 @@ class EnvCalls(Probe):
     def __init__(self, stopwatch: Stopwatch) -> None:
         self._stopwatch = stopwatch
         self._booked_steps = 0
+        self._suspensions: deque[Suspension] = deque(maxlen=16)  # a call may end a lap after its suspension
 
     def add_lap(self, window: OpenWindow, lap: Lap) -> None:
-        add_calls(window, take_calls(self._stopwatch.env_calls), (), lap, with_step_times=True)
+        self._suspensions += lap.suspensions
+        add_calls(window, take_calls(self._stopwatch.env_calls), self._suspensions, lap, with_step_times=True)
 
     def close_window(self, window: OpenWindow) -> None:
         window.env_steps = self._stopwatch.env_steps - self._booked_steps
