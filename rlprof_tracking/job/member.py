@@ -81,6 +81,7 @@ class Report:
     is_thread: bool = False  #: its process is another member's
     #: All its steps were in functions that are named like an evaluation. Evolution strategies train in no other way.
     may_evaluate: bool = False
+    unix_ns: int = 0  #: when it was made
 
     @property
     def wall_ns(self) -> int:

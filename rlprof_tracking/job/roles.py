@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 from collections import Counter, defaultdict
-from collections.abc import Container, Mapping
+from collections.abc import Collection, Container, Mapping
 from dataclasses import replace
 from heapq import nlargest
+from itertools import accumulate
 from typing import Any, NamedTuple
 
 from rlprof_tracking.job.member import Hardware, Member, Report
@@ -34,6 +35,7 @@ class _Load(NamedTuple):
     phase_cpu_ns: Mapping[str, int]
     memory_bytes: int
     is_thread: bool
+    unix_ns: int  #: when it ended
 
 
 class Roles:
@@ -60,7 +62,8 @@ class Roles:
         hardware = report.hardware
         window = report.windows[0] if len(report.windows) == 1 else add_windows(report.windows)
         memory_bytes = window.peaks.get("host_memory_bytes", 0)
-        self._latest[member] = _Load(hardware, window.wall_ns, window.phase_cpu_ns, memory_bytes, report.is_thread)
+        load = _Load(hardware, window.wall_ns, window.phase_cpu_ns, memory_bytes, report.is_thread, report.unix_ns)
+        self._latest[member] = load
         gpus = 0 if report.is_thread else len(hardware.gpus)
         self._sums[member.role].add(_for_role(self._with_known_phases(window), member.name, gpus))
         if gpus:
@@ -103,7 +106,7 @@ class Roles:
         """The owner's window with the news by role, and with the whole job's hardware."""
         sums = {role: total.total() for role, total in self._sums.items()}
         self._sums = defaultdict(WindowSum)
-        roles = {role: _bounded(total, self._size(role, total, window.wall_ns, own)) for role, total in sums.items()}
+        roles = {role: _bounded(total, self._size(role, own)) for role, total in sums.items()}
         job = replace(window, core_ns=round(window.wall_ns * self.cores(own)))
         if self.has_driver:
             driver = Window(**{name: getattr(window, name) for name in _OF_THE_DRIVER})
@@ -116,11 +119,11 @@ class Roles:
         self._latest = {member: load for member, load in self._latest.items() if member in self._living}
         return job
 
-    def _size(self, role: str, total: Window, wall_ns: int, own: Hardware) -> dict[str, int]:
-        """How many processes and threads it had at one time. Short-lived members count by how long they lived."""
+    def _size(self, role: str, own: Hardware) -> dict[str, int]:
+        """How many processes and threads it had at one time."""
         seen = {member: load for member, load in self._latest.items() if member.role == role}
         living = sum(member in self._living for member in seen)
-        members = max(living, min(round(total.wall_ns / max(wall_ns, 1)), len(seen)), 1)
+        members = max(living, _most_at_once(seen.values()), 1)
         processes = {(load.hardware.machine, load.hardware.pid) for load in seen.values()}
         has_threads = any(load.is_thread for load in seen.values())
         size = {"processes": max(min(len(processes), members), 1) if has_threads else members, "threads": members}
@@ -157,6 +160,12 @@ class Roles:
         fit = job.gpu_fit if count == len(own.gpus) else {}
         amounts: dict[str, Any] = {name: dict(table) for name, table in tables.items()}
         return replace(job, gpu_held_ns=(job.wall_ns + job.suspended_ns) * count, gpu_fit=fit, **amounts)
+
+
+def _most_at_once(loads: Collection[_Load]) -> int:
+    starts = [(load.unix_ns - load.wall_ns, +1) for load in loads]
+    ends = [(load.unix_ns, -1) for load in loads]
+    return max(accumulate(change for _, change in sorted(starts + ends)), default=0)
 
 
 def _for_role(window: Window, name: str, gpus: int) -> Window:

@@ -96,7 +96,8 @@ class Threads(Transport):
         if not thread.knows_cpu:
             windows = tuple(replace(window, phase_cpu_ns={}) for window in windows)
         member = Member(thread.role.after(windows), thread.name)
-        return member, Report(windows, self._hardware(), {}, [], is_thread=True) if windows else None
+        report = Report(windows, self._hardware(), {}, [], is_thread=True, unix_ns=self._clock.unix_ns())
+        return member, report if windows else None
 
     def close(self) -> None:
         self.fetch(is_last=True)

@@ -361,7 +361,9 @@ class Session:
         now_ns = self._clock.now_ns()
         episodes = tuple(batch._replace(time_ns=batch.time_ns - now_ns) for batch in self.returns.take_for_owner())
         workers = tuple(filter(None, self.envs.records.workers))
-        return Report(windows, self.hardware(), self.envs.describe(), list(self._faults.notes), episodes, workers)
+        notes = list(self._faults.notes)
+        unix_ns = self._clock.unix_ns()
+        return Report(windows, self.hardware(), self.envs.describe(), notes, episodes, workers, unix_ns=unix_ns)
 
     def describe(self, meta: RunMeta) -> None:
         meta.framework = self.loop.framework

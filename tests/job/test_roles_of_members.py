@@ -1,8 +1,10 @@
 import json
+from dataclasses import replace
 
 import pytest
 
 from rlprof_tracking.job.member import Hardware, Member, Report, Transport
+from rlprof_tracking.job.roles import Roles
 from rlprof_tracking.live.for_adapters import Hooks, Loop, Span
 from rlprof_tracking.records.window import Window
 
@@ -54,3 +56,12 @@ def test_what_is_stored_does_not_grow_with_the_actors(clock):
         return json.dumps([json.loads(line) for line in (run.run_dir / "windows.jsonl").read_text().splitlines()])
 
     assert stored(1000).count(":") == stored(10).count(":")
+
+
+@pytest.mark.parametrize(("ends_s", "processes"), [([50, 51], 2), ([10, 20, 30, 40, 50], 1), ([10, 15, 40, 41, 42], 3)])
+def test_members_that_have_ended_count_by_how_many_worked_at_once(ends_s, processes):
+    roles = Roles(has_driver=False)
+    for pid, end_s in enumerate(ends_s, 1):
+        roles.add(Member("env_runner", str(pid)), replace(report("a", pid), unix_ns=end_s * SECOND))
+    window = roles.add_to(Window(wall_ns=60 * SECOND), Hardware("a", 0, 8, {}))
+    assert window.roles["env_runner"].peaks["processes"] == processes
