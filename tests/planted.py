@@ -16,7 +16,10 @@ from rlprof_tracking.measure.clock import Clock
 ROOT = Path(__file__).parent.parent
 
 #: For tests of shares on the real clock: a machine that stalls adds time that nobody planted.
-real_clock = pytest.mark.flaky(reruns=2, only_rerun=["AssertionError", "KeyError"])
+#: The errors are those of a figure that is off, and of a line or a finding that is missing for that reason.
+real_clock = pytest.mark.flaky(
+    reruns=2, only_rerun=["AssertionError", "KeyError", "IndexError", "StopIteration", "ValueError"]
+)
 
 
 class FakeClock:

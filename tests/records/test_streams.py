@@ -5,7 +5,7 @@ import pytest
 from tests.planted import python
 
 SCRIPT = """
-import io, os, signal, sys
+import io, os, signal, sys, time
 from rlprof_tracking import Profiler
 
 def pipe(number, reader_stays):
@@ -23,6 +23,7 @@ for number, stream in ((1, "stdout"), (2, "stderr")):
     {harm}
 with Profiler(run_name="Läufer ✓", alerts="gpu_power_w > 1") as prof, prof.phase("Übung"):
     prof.step()
+    time.sleep(0.2)  # so that the phase is among the largest
 open("saved", "w").close()
 """
 
