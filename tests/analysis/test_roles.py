@@ -62,6 +62,26 @@ def test_runners_that_mostly_act_should_have_more_envs(job, n_envs, expected):
     assert list(findings(job(role(update=2, parts={"env_runner": 8}), n_envs, env_runner=runners))) == [expected]
 
 
+@pytest.mark.parametrize(
+    ("threads", "busy_cores", "fix"),
+    [
+        (1, 0.9, "Run 2 runners as processes"),
+        (2, 0.9, "Run 2 runners as processes"),
+        (8, 0.9, "Run 8 runners as processes"),
+        (4, 0.1, "Double the runners, to 8"),  # they wait for a simulator
+        (4, 3.6, "Double the runners, to 8"),  # their simulator lets go of the GIL
+    ],
+)
+def test_more_threads_are_advised_only_where_they_can_work_at_once(tmp_path, threads, busy_cores, fix):
+    cpu_ns = {"env_step": int(busy_cores * 1e10)}
+    size = {"processes": 1, "threads": threads, "in_owner": 1}
+    runners = replace(role(threads, 1000, env_step=10), phase_cpu_ns=cpu_ns, peaks=size)
+    job = {"env_steps": 1000, "updates": 10, "core_ns": 16 * 10**10, "phase_cpu_ns": cpu_ns}
+    window = replace(role(update=0.5), **job, roles={"env_runner": runners})
+    summary = load_run(make_run(tmp_path / "job", [window] * 3, cores=16)).summary()
+    assert findings(summary)["few_runners"]["fix"].startswith(fix)
+
+
 def test_a_slow_runner_is_named(job):
     runners = role(4, 1000, env_step=3.5, members=[2, 2, 8, 2])
     finding = findings(job(role(update=2, parts={"env_runner": 8}), env_runner=runners))["slow_runner"]

@@ -8,6 +8,7 @@ from typing import Any
 
 from rlprof_tracking.analysis.findings.base import Finding, Steady, short, spare_cores, speedup_without
 from rlprof_tracking.analysis.work import busy_share
+from rlprof_tracking.records.window import Window
 
 _MORE_CORES = "Add cores, as these have none to spare, and then runners, up to $count."
 
@@ -46,12 +47,25 @@ def slow_sampling(run: Steady) -> Iterator[Finding]:
     else:
         doubled = 2 * (role["threads"] or 1)
         fix = run.advice("few_runners", "Double the runners, to $count.", count=doubled)
-        is_computing = (role["cpu_util_pct"] or 0) + (role["cpu_contention_pct"] or 0) > 50 * busy_share(window)
-        if is_computing and (role["threads"] or 1) > (role["processes"] or 1):
-            fix = "Run the runners in processes: as threads they take turns at Python's lock."
-        elif is_computing and spare_cores(run) < 0.6:
+        if _take_turns(role, window):
+            fix = f"Run {max(role['threads'], 2)} runners as processes: threads take turns at Python's lock."
+        elif _wanted_cores(role) > busy_share(window) / 2 and spare_cores(run) < 0.6:
             fix = run.advice("few_runners_and_cores", _MORE_CORES, count=doubled)
         yield Finding("few_runners", "env_runner", evidence, seen, fix, speedup_without(held / 2))
+
+
+def _wanted_cores(role: dict[str, Any]) -> float:
+    """By one of its members."""
+    return ((role["cpu_util_pct"] or 0.0) + (role["cpu_contention_pct"] or 0.0)) / 100
+
+
+def _take_turns(role: dict[str, Any], window: Window) -> bool:
+    """Whether its members are threads that together keep about one core of their process busy, and never more."""
+    threads_in_process = (role["threads"] or 1) / (role["processes"] or 1)
+    if threads_in_process <= 1 and not window.peaks.get("in_owner"):
+        return False
+    used_cores = threads_in_process * (role["cpu_util_pct"] or 0.0) / 100
+    return bool(threads_in_process * _wanted_cores(role) > busy_share(window) / 2 and used_cores < 1.2)
 
 
 def _usual_ms(run: Steady, means: dict[str, float]) -> float:
