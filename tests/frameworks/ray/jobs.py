@@ -54,7 +54,7 @@ class Slow(gym.Wrapper):
 
 class SlowLearner(PPOTorchLearner):
     def compute_gradients(self, *args, **kwargs):
-        spend("learner", 1200)
+        spend("learner", 2500)
         return super().compute_gradients(*args, **kwargs)
 
 
