@@ -79,9 +79,9 @@ class JaxLoop:
         self._is_first_call = not function.calls
         self._has_compiled = False
         with hooks.phase(_SPANS[function.phase]):
+            began_s = time.perf_counter()  # JAX may do the work within one call, and only after the next
             result = jitted(*args, **kwargs)
             if self._is_on_cpu and (function.short_calls < _PATIENCE or not function.calls % _LOOK_EVERY):
-                began_s = time.perf_counter()
                 self._jax.block_until_ready(self._arrays(result))
                 function.short_calls = 0 if time.perf_counter() - began_s >= _LONG_S else function.short_calls + 1
         function.calls += 1
