@@ -7,13 +7,11 @@ GIL at once, wherever the other thread is. The interval is put back after each l
 
 from __future__ import annotations
 
-import contextlib
 import os
 import random
 import sys
 import threading
 import time
-from collections.abc import Iterator
 from typing import Protocol
 
 #: Python's usual switch interval and a little more: waking may take that long.
@@ -69,38 +67,37 @@ class OutsideWatcher:
             if stopped.wait(look_s - _LEAD_S - time.perf_counter()):
                 return
             if (left_s := look_s - time.perf_counter()) > 0:  # otherwise a long call has held the GIL until now
-                with _short_switch_interval():
-                    time.sleep(left_s)
+                _sleep_and_seize_gil(left_s)
             now_s = time.perf_counter()
             for each in chance.sample(watched, len(watched)):  # all but the first have run on a little
                 each.look_from_outside((now_s - looked_s) * 1e9)
             looked_s = now_s
 
 
+#: Has one while the interval is short, for a child that is forked just then.
 _usual_intervals_s: list[float] = []
 
 
-@contextlib.contextmanager
-def _short_switch_interval() -> Iterator[None]:
-    _usual_intervals_s.append(sys.getswitchinterval())
+def _sleep_and_seize_gil(seconds: float) -> None:
+    """The usual interval must be back within microseconds, which is too soon for a context manager.
+
+    Otherwise the other thread asks for the GIL with the short one, and has run on before it is looked at.
+    """
+    usual_s = sys.getswitchinterval() + 1e-7  # Python rounds it down to whole microseconds
+    _usual_intervals_s.append(usual_s)
     sys.setswitchinterval(_SHORT_INTERVAL_S)
-    try:
-        yield
-    finally:
-        _restore_interval()
-
-
-def _restore_interval() -> None:
-    while _usual_intervals_s:
-        usual_s = _usual_intervals_s.pop()
-        if abs(sys.getswitchinterval() - _SHORT_INTERVAL_S) < 2e-6:  # unless the program has set another meanwhile
-            sys.setswitchinterval(usual_s + 1e-7)  # Python rounds it down to whole microseconds
+    short_s = sys.getswitchinterval()
+    time.sleep(seconds)
+    if sys.getswitchinterval() == short_s:  # unless the program has set another meanwhile
+        sys.setswitchinterval(usual_s)
+    _usual_intervals_s.clear()
 
 
 def _forget_in_child() -> None:
     global watcher
     watcher = OutsideWatcher()
-    _restore_interval()
+    if _usual_intervals_s:
+        sys.setswitchinterval(_usual_intervals_s.pop())
 
 
 # The GIL belongs to the whole process.
