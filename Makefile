@@ -11,19 +11,23 @@ export MLFLOW_DISABLE_TELEMETRY := true
 export MLFLOW_MODEL_CATALOG_URI :=
 export HF_HUB_OFFLINE := 1
 
-.PHONY: environments demo test test-frameworks test-windows lint benchmarks reference
+.PHONY: bytecode environments demo test test-frameworks test-windows lint benchmarks reference
 
 demo: $(VENV)/.demo
 	$(BIN)/python examples/demo.py
 
-test: $(VENV)/.dev
+test: $(VENV)/.dev bytecode
 	$(BIN)/pytest -q -n 2 --dist worksteal
+
+# Where PYTHONDONTWRITEBYTECODE is set, each of the tests' many processes would compile the package anew.
+bytecode:
+	$(PYTHON) -m compileall -q rlprof_tracking
 
 # The frameworks' pins clash, so each folder of tests has an environment of its own.
 FRAMEWORKS := $(patsubst tests/frameworks/%/requirements.txt,%,$(wildcard tests/frameworks/*/requirements.txt))
 test-frameworks: $(FRAMEWORKS:%=test-frameworks-%)
 
-test-frameworks-%: .venvs/%/.ready
+test-frameworks-%: .venvs/%/.ready bytecode
 	.venvs/$*/bin/pytest -q tests/frameworks/$*
 
 # Not part of CI: it needs Wine and micromamba.
