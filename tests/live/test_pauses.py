@@ -144,7 +144,8 @@ def test_our_steps_are_sb3s_in_each_of_its_tensorboard_runs(resets):
     for _ in range(5):
         model.learn(8, callback=profiler, reset_num_timesteps=resets)
     assert load_run(profiler.run_dir).summary()["env_steps"] == 40
-    assert [steps_in(path)[-1] for path in sorted(Path("tb").iterdir())] == ([8] * 5 if resets else [40])
+    # TensorBoard reads a folder's files by name, and within one second, the tenth comes before the ninth.
+    assert [max(steps_in(path)) for path in sorted(Path("tb").iterdir())] == ([8] * 5 if resets else [40])
 
 
 SCRIPT = """
