@@ -125,7 +125,9 @@ def test_wandb_has_everything_before_its_run_ends(clock, ends, warnings_of):
 
 
 def steps_in(folder, key="rlprof/steps_per_s"):
-    return [event.step for event in EventAccumulator(str(folder), purge_orphaned_data=False).Reload().Scalars(key)]
+    """By time. TensorBoard reads files by name, and within one second, the tenth comes before the ninth."""
+    events = EventAccumulator(str(folder), purge_orphaned_data=False).Reload().Scalars(key)
+    return [event.step for event in sorted(events, key=lambda event: event.wall_time)]
 
 
 def test_a_writer_has_everything_before_it_is_closed(clock):
@@ -144,8 +146,7 @@ def test_our_steps_are_sb3s_in_each_of_its_tensorboard_runs(resets):
     for _ in range(5):
         model.learn(8, callback=profiler, reset_num_timesteps=resets)
     assert load_run(profiler.run_dir).summary()["env_steps"] == 40
-    # TensorBoard reads a folder's files by name, and within one second, the tenth comes before the ninth.
-    assert [max(steps_in(path)) for path in sorted(Path("tb").iterdir())] == ([8] * 5 if resets else [40])
+    assert [steps_in(path)[-1] for path in sorted(Path("tb").iterdir())] == ([8] * 5 if resets else [40])
 
 
 SCRIPT = """

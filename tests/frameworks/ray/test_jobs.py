@@ -4,7 +4,7 @@ import pytest
 from mlflow import MlflowClient
 
 from rlprof_tracking import load_run
-from tests.planted import ROOT, findings, layers, real_clock, share_of, shares
+from tests.planted import ROOT, findings, layers, share_of, shares
 
 pytestmark = pytest.mark.timeout(600)
 
@@ -49,7 +49,6 @@ def test_a_checkpoint_loads_and_trains_where_this_package_is_missing(slow_runner
     assert run_job("load_without_us")[1] == {"iteration": 11, "ours": []}
 
 
-@real_clock
 def test_a_cost_in_the_learner_is_named_under_rlprof_run(run_job):
     folder, theirs, _ = run_job("slow_learner", "--run-name", "job", "--interval-s", "2")
     summary = summary_in(folder)
@@ -81,7 +80,6 @@ def test_without_actors_the_time_is_explained_and_the_weights_are_the_same(all_i
     assert summary["roles"]["env_runner"]["env_steps"] == theirs["steps"]
 
 
-@real_clock
 def test_appo_is_divided_and_a_budget_stops_it(run_job):
     folder, theirs, _ = run_job("appo_until_stopped")
     summary = summary_in(folder)
@@ -92,7 +90,6 @@ def test_appo_is_divided_and_a_budget_stops_it(run_job):
     assert "slow_wrapper" in findings(summary)
 
 
-@real_clock
 def test_on_two_nodes_a_slow_runner_is_named_and_a_killed_one_costs_a_note(run_job):
     folder, theirs, _ = run_job("two_nodes_and_a_death")
     summary = summary_in(folder)
