@@ -96,8 +96,10 @@ def _sleep_and_seize_gil(seconds: float) -> None:
 def _forget_in_child() -> None:
     global watcher
     watcher = OutsideWatcher()
-    if _usual_intervals_s:
-        sys.setswitchinterval(_usual_intervals_s.pop())
+    is_still_short = abs(sys.getswitchinterval() - _SHORT_INTERVAL_S) < 2e-6  # the program may have set another
+    if _usual_intervals_s and is_still_short:
+        sys.setswitchinterval(_usual_intervals_s[0])
+    _usual_intervals_s.clear()
 
 
 # The GIL belongs to the whole process.
