@@ -96,8 +96,9 @@ class Threads(Transport):
         if not thread.knows_cpu:
             windows = tuple(replace(window, phase_cpu_ns={}) for window in windows)
         member = Member(thread.role.after(windows), thread.name)
-        report = Report(windows, self._hardware(), {}, [], is_thread=True, unix_ns=self._clock.unix_ns())
-        return member, report if windows else None
+        if not windows:
+            return member, None
+        return member, Report(windows, self._hardware(), {}, [], is_thread=True, unix_ns=self._clock.unix_ns())
 
     def close(self) -> None:
         self.fetch(is_last=True)

@@ -55,7 +55,7 @@ class Monitor:
         # Unlike an Event, this may be used from a signal handler.
         self._requests: SimpleQueue[Request] = SimpleQueue()
         self._due_ns = 0
-        self._continued_ns = 0  # when the process last was, after a stop
+        self._continued_ns = 0  # the end of the last suspension that has closed a window
         self._thread = threading.Thread(target=self._run, name="rlprof-monitor", daemon=True)
 
     @property

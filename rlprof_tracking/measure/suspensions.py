@@ -24,14 +24,14 @@ _LEAST_NS = 750_000_000
 _FALLING_ASLEEP_S = 0.001
 
 
-class Clocks(NamedTuple):
+class _Clocks(NamedTuple):
     now_ns: int
     process_cpu_ns: int
     loop_cpu_ns: int  #: of the training thread
     sleeper_cpu_ns: int  #: 0 where the system does not count so finely
 
 
-def was_stopped(before: Clocks, now: Clocks) -> bool:
+def _was_stopped(before: _Clocks, now: _Clocks) -> bool:
     gap_ns = now.now_ns - before.now_ns
     if not now.sleeper_cpu_ns:
         idle_ns = gap_ns - (now.process_cpu_ns - before.process_cpu_ns)
@@ -47,7 +47,7 @@ class SuspensionWatch:
     def __init__(self) -> None:
         self._loop_cpu_ns = own_cpu_clock()
         self._sleeper_cpu_ns: Callable[[], int] = lambda: 0
-        self._before: Clocks | None = None
+        self._before: _Clocks | None = None
         self._found: deque[Suspension] = deque(maxlen=16)
         self._machine_slept_ns = _machine_slept_ns()
         self._lock = threading.RLock()
@@ -78,15 +78,15 @@ class SuspensionWatch:
         is_ready.set()
         is_over.wait()
 
-    def _read(self) -> Clocks:
-        return Clocks(time.perf_counter_ns(), time.process_time_ns(), self._loop_cpu_ns(), self._sleeper_cpu_ns())
+    def _read(self) -> _Clocks:
+        return _Clocks(time.perf_counter_ns(), time.process_time_ns(), self._loop_cpu_ns(), self._sleeper_cpu_ns())
 
     def look(self) -> list[Suspension]:
         """The latest few, up to now. Each is the whole gap between the two looks that lay around it."""
         with self._lock:
             if (before := self._before) is not None:
                 now = self._before = self._read()
-                if was_stopped(before, now):
+                if _was_stopped(before, now):
                     self._found.append(Suspension(before.now_ns, now.now_ns))
             return list(self._found)
 

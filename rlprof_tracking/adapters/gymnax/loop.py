@@ -79,7 +79,7 @@ class JaxLoop:
         self._is_first_call = not function.calls
         self._has_compiled = False
         with hooks.phase(_SPANS[function.phase]):
-            began_s = time.perf_counter()  # JAX may do the work within one call, and only after the next
+            began_s = time.perf_counter()  # the call counts too, since JAX does some work before it returns
             result = jitted(*args, **kwargs)
             if self._is_on_cpu and (function.short_calls < _PATIENCE or not function.calls % _LOOK_EVERY):
                 self._jax.block_until_ready(self._arrays(result))
