@@ -90,8 +90,12 @@ def _wake_up(loaded: str = "") -> None:
     try:
         import rlprof_tracking.adapters  # noqa: F401  (which registers them)
         from rlprof_tracking.live import implicit_launch
-    except Exception:  # a dependency of ours is broken here, so the process counts as hardware only
+    except Exception as error:  # a dependency of ours is broken here, so the process counts as hardware only
+        from rlprof_tracking.records.interruptions import is_from_handler
+
         _disarm()
+        if is_from_handler(error):
+            raise
         return
     if _finder in sys.meta_path and implicit_launch.can_launch(loaded):
         _disarm()

@@ -5,7 +5,6 @@ A member cannot do that in a handler of SIGTERM, since one that is stuck in C wo
 
 from __future__ import annotations
 
-import contextlib
 import sys
 import time
 from types import ModuleType
@@ -14,6 +13,7 @@ from typing import Any
 from rlprof_tracking.job.mailbox import Mailbox
 from rlprof_tracking.measure.patch.patching import PatchSet
 from rlprof_tracking.measure.patch.stubs import Original
+from rlprof_tracking.records.interruptions import ignoring
 
 _WAIT_S = 0.5
 _POLL_S = 0.002
@@ -38,7 +38,7 @@ class LastCall:
             self._patches.everywhere(method, self._call_first)
 
     def _call_first(self, original: Original, process: Any, /, *args: Any, **kwargs: Any) -> Any:
-        with contextlib.suppress(OSError, ValueError):  # the run is over, or the process object closed
+        with ignoring(OSError, ValueError):  # the run is over, or the process object closed
             if process.pid and self._mailbox.has(process.pid, "member"):
                 self._wait_for(process.pid)
         return original(process, *args, **kwargs)

@@ -6,7 +6,6 @@ taken off that total, so the rest is the time of its last moments, or of childre
 
 from __future__ import annotations
 
-import contextlib
 import os
 import threading
 import time
@@ -14,6 +13,8 @@ from collections.abc import Container
 from dataclasses import dataclass
 
 import psutil
+
+from rlprof_tracking.records.interruptions import ignoring, is_from_handler
 
 #: Finding new children lists every process of the machine. It may take this share of the time.
 _SEARCH_SHARE = 0.005
@@ -141,7 +142,9 @@ class Descendants:
                 name = _name_of(process)
             if not process.is_running():
                 raise psutil.NoSuchProcess(process.pid)
-        except (psutil.Error, OSError):
+        except (psutil.Error, OSError) as error:
+            if is_from_handler(error):
+                raise
             descendant.is_alive = False
             self._living.pop(process, None)
             self._ended.append(_Ended(descendant, descendant.own_s + descendant.reaped_s))
@@ -156,7 +159,7 @@ class Descendants:
         return descendant.reaped_s - reaped_before_s
 
     def _is_apart(self, process: psutil.Process) -> bool:
-        with contextlib.suppress(psutil.Error, OSError):
+        with ignoring(psutil.Error, OSError):
             if self.has_other_ranks and process.environ().get("LOCAL_RANK", "0") != os.environ.get("LOCAL_RANK", "0"):
                 return True
             command = " ".join(process.cmdline())
@@ -180,14 +183,13 @@ class Descendants:
 
 
 def _name_of(process: psutil.Process) -> str:
-    try:
+    with ignoring(psutil.AccessDenied, OSError):  # Windows may tell a process's times and not its name
         return str(process.name())
-    except (psutil.AccessDenied, OSError):  # Windows may tell a process's times and not its name
-        return UNSEEN
+    return UNSEEN
 
 
 def _process_and_parent(pid: int) -> tuple[psutil.Process, int] | None:
-    with contextlib.suppress(psutil.Error, OSError):
+    with ignoring(psutil.Error, OSError):
         process = psutil.Process(pid)
         return process, process.ppid()
     return None

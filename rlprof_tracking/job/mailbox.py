@@ -26,6 +26,8 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from rlprof_tracking.records.interruptions import ignoring
+
 JOB_VARIABLE = "RLPROF_JOB"  #: `rlprof_tracking.pth` reads it too
 
 
@@ -124,7 +126,7 @@ class _SharedMailbox:
     def _make_folder(self) -> Mailbox:
         """Under its old name if that can be had, since the children of an earlier training may still be there."""
         if self._mailbox is not None:
-            with contextlib.suppress(OSError):
+            with ignoring(OSError):
                 self._mailbox.folder.mkdir(mode=0o700)
                 return self._mailbox
         return Mailbox(Path(tempfile.mkdtemp(prefix="rlprof-job-")))

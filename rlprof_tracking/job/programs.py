@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
@@ -10,6 +9,7 @@ from dataclasses import replace
 import psutil
 
 from rlprof_tracking.job.descendants import Descendant
+from rlprof_tracking.records.interruptions import ignoring
 from rlprof_tracking.records.keys import safe_name
 from rlprof_tracking.records.roles import ROLES
 from rlprof_tracking.records.window import Window
@@ -69,7 +69,7 @@ def _as_window(living: Sequence[Descendant], cpu_ns: int, wall_ns: int) -> Windo
     processes = max(len(living), 1)
     peaks = Counter(processes=processes)
     for descendant in living:
-        with contextlib.suppress(psutil.Error, OSError):
+        with ignoring(psutil.Error, OSError):
             peaks["host_memory_bytes"] += descendant.process.memory_info().rss
     held_ns = wall_ns * processes
     return Window(wall_ns=held_ns, core_ns=held_ns, phase_cpu_ns={"other": cpu_ns}, peaks=dict(peaks))

@@ -15,6 +15,7 @@ from typing import Any, NamedTuple
 
 import msgspec
 
+from rlprof_tracking.records.interruptions import ignoring
 from rlprof_tracking.records.user_files import read_text
 
 CONFIG_VARIABLE = "RLPROF_CONFIG"
@@ -86,10 +87,9 @@ def _files(start_dir: Path) -> Iterator[Path]:
 
 def _speaks_of_us(project_file: Path) -> bool:
     """One that does not is passed over, however broken it is."""
-    try:
+    text = ""
+    with ignoring(OSError, ValueError):
         text = read_text(project_file, [])
-    except (OSError, ValueError):
-        return False
     return bool(re.search(r"^[\[\s]*(tool\s*\.\s*)?\"?rlprof\"?\s*[].=]", text, re.MULTILINE))
 
 

@@ -27,6 +27,7 @@ from rlprof_tracking.measure.patch.main_thread import is_main_thread
 from rlprof_tracking.measure.patch.patching import PatchSet
 from rlprof_tracking.measure.patch.stubs import Original
 from rlprof_tracking.records.faults import Faults
+from rlprof_tracking.records.interruptions import ignoring
 
 AUTO_VARIABLE = "RLPROF_AUTO"  #: `rlprof_tracking.pth` reads it too
 _MAX_INHERITED_ENVS = 64
@@ -97,10 +98,9 @@ class ChildLaunch(Launch):
         """The children's runs share out the user's name: NAME, NAME-2 and so on."""
         if self._run_name is None:
             name = self._briefing.options["run_name"]
-            try:
+            number = os.getpid()
+            with ignoring(OSError):  # the launcher has ended
                 number = self._jobs_mailbox.take_run_number()
-            except OSError:  # the launcher has ended
-                number = os.getpid()
             self._run_name = name if number == 1 else f"{name}-{number}"
         return {**given, "run_name": self._run_name}
 
@@ -151,7 +151,7 @@ def launch(inheritance: Inheritance | None = None) -> None:
         return
     if (mailbox := Mailbox.inherited()) is not None:
         # The job may be over, or the owner another release of this package.
-        with contextlib.suppress(OSError, pickle.UnpicklingError, ImportError, AttributeError, TypeError):
+        with ignoring(OSError, pickle.UnpicklingError, ImportError, AttributeError, TypeError):
             ChildLaunch(mailbox, mailbox.briefing(), inheritance).install_in_child()
     elif os.environ.get(AUTO_VARIABLE) == "1":
         with Faults().guard(f"profile this script, as {AUTO_VARIABLE} asks", ours=False):

@@ -32,6 +32,7 @@ from rlprof_tracking.measure.patch.hiding import own_work
 from rlprof_tracking.measure.timing.phases import NamedSpans
 from rlprof_tracking.measure.timing.timers import Timers
 from rlprof_tracking.records.faults import Faults
+from rlprof_tracking.records.interruptions import ignoring
 from rlprof_tracking.trackers.base import Tracker
 from rlprof_tracking.trackers.choose import choose
 
@@ -155,7 +156,7 @@ class LiveRun:
     def _open(self, session: Session) -> None:
         self.rank = session.rank
         if (mailbox := Mailbox.inherited()) is not None:
-            with contextlib.suppress(OSError):
+            with ignoring(OSError):
                 mailbox.put(os.getpid(), "run")
         if session.world_size > 1:
             self._ranks = Ranks(session.rank, session.world_size, self.faults)

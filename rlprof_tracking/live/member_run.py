@@ -6,7 +6,6 @@ Its `LiveRun` stays provisional, and is dropped at the end, because it has no fo
 
 from __future__ import annotations
 
-import contextlib
 import os
 import threading
 from dataclasses import replace
@@ -24,6 +23,7 @@ from rlprof_tracking.measure.envs.evaluation import EvaluationGuess
 from rlprof_tracking.measure.stacks import frames_of
 from rlprof_tracking.measure.suspensions import LOOK_EVERY_S
 from rlprof_tracking.measure.timing.stopwatch import Section
+from rlprof_tracking.records.interruptions import ignoring
 
 #: Its windows close when the owner asks, so its own interval hardly matters.
 _INTERVAL_S = 600
@@ -109,7 +109,7 @@ class MemberRun:
             if not self._has_begun and self.hooks.is_running:
                 if self._session.envs.has_any:
                     self._session.forget_past()
-                with contextlib.suppress(OSError):
+                with ignoring(OSError):
                     self._round = self._mailbox.round()
                     self._mailbox.put(os.getpid(), "member")
                 self._has_begun = True
@@ -121,7 +121,7 @@ class MemberRun:
         self._age_s += gap_s
         if self._has_begun:
             self._unasked_s += gap_s
-            with contextlib.suppress(OSError):  # the owner is between two trainings, or gone
+            with ignoring(OSError):  # the owner is between two trainings, or gone
                 self._answer()
         if self._unasked_s > self._patience_s:
             self.hand_over()
@@ -154,7 +154,7 @@ class MemberRun:
 
     def _leave(self) -> None:
         if self._has_begun:
-            with contextlib.suppress(OSError):
+            with ignoring(OSError):
                 if not self._is_over:
                     self._post(is_last=True)
                 self._mailbox.remove(os.getpid(), "member")

@@ -10,6 +10,7 @@ import re
 import sys
 from pathlib import Path
 
+from rlprof_tracking.records.interruptions import ignoring
 from rlprof_tracking.records.redaction import redact
 
 _HASH = re.compile(r"[0-9a-f]{40,64}")
@@ -32,10 +33,9 @@ def git_commit() -> str:
     """Of the repository that holds the script; for an installed program, of the working directory. Empty if none."""
     path = _script_path()
     is_own = path is not None and "site-packages" not in path.parts and path.suffix == ".py"
-    try:
+    with ignoring(OSError, ValueError):
         return _commit_at(path.resolve().parent if path and is_own else Path.cwd())
-    except (OSError, ValueError):
-        return ""
+    return ""
 
 
 @functools.cache  # a process keeps the code that it has loaded, whatever is checked out later

@@ -6,7 +6,6 @@ found without us, so `signal.signal` and `signal.getsignal` give the script's ow
 
 from __future__ import annotations
 
-import contextlib
 import ctypes
 import os
 import signal
@@ -18,6 +17,7 @@ from rlprof_tracking.measure.patch.main_thread import Action, is_main_thread, na
 from rlprof_tracking.measure.patch.patching import PatchSet, unpatched
 from rlprof_tracking.measure.patch.stubs import Original
 from rlprof_tracking.measure.sampler.cpu_timer import own_wakeup_fds
+from rlprof_tracking.records.interruptions import ignoring
 
 
 class Sigterm:
@@ -113,7 +113,7 @@ class Sigterm:
                 signal.set_wakeup_fd(theirs)
 
     def _has_heard(self) -> bool:
-        with contextlib.suppress(OSError):
+        with ignoring(OSError):
             return self._pipe is not None and signal.SIGTERM in os.read(self._pipe[0], 4096)
         return False
 

@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-import contextlib
 import os
 from collections.abc import Iterable
 from pathlib import Path
 
 from rlprof_tracking.live.defaults import default_log_dir
 from rlprof_tracking.records import folder
+from rlprof_tracking.records.interruptions import ignoring
 from rlprof_tracking.records.meta import RunMeta
 from rlprof_tracking.records.own_files import usual_name
 from rlprof_tracking.records.window import Window
@@ -52,7 +52,7 @@ def runs_by_age(log_dir: Path) -> list[Path]:
 def _last_active_ms(run_dir: Path) -> int:
     """File times would change when a run is copied."""
     times = [0]
-    with contextlib.suppress(OSError, ValueError):
+    with ignoring(OSError, ValueError):
         times.append(folder.read_meta(run_dir).started_unix_ms)
         times.append(folder.last_window(run_dir).unix_ms)
     return max(times)

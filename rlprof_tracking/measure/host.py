@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from rlprof_tracking.measure import libraries
+from rlprof_tracking.records.interruptions import ignoring
 
 _BASE_LIBRARIES = ("rlprof_tracking", "numpy", "torch", "jax")
 _MEMBERSHIP = Path("/proc/self/cgroup")
@@ -64,10 +65,9 @@ def cgroup_quota(root: Path = Path("/sys/fs/cgroup"), membership: Path = _MEMBER
 
 
 def _words(path: Path) -> list[str]:
-    try:
+    with ignoring(OSError):
         return path.read_text().split()
-    except OSError:
-        return []
+    return []
 
 
 def versions() -> dict[str, str]:

@@ -17,6 +17,7 @@ import psutil
 from rlprof_tracking.measure import host
 from rlprof_tracking.measure.open_window import OpenWindow
 from rlprof_tracking.measure.probe import Probe
+from rlprof_tracking.records.interruptions import ignoring
 
 #: A thread is busy if it has used this much CPU time, and this share of what the busiest thread of its process has.
 _BUSY_S = 0.05
@@ -65,6 +66,11 @@ class ThreadClock:
         running = time.clock_gettime_ns(self.cpu_clock)
         return Spent(running, ready, time.perf_counter_ns() - running - ready)
 
+    def read_if_alive(self) -> Spent | None:
+        with ignoring(OSError):
+            return self.read()
+        return None
+
     def is_blocked(self) -> bool:
         """Reading lets go of the GIL, so a thread that waited only for the caller is ready again by then."""
         state = self._file("stat").rpartition(b") ")[2][:1]
@@ -88,10 +94,8 @@ def own_cpu_clock() -> Callable[[], int]:
 
     def read() -> int:
         nonlocal latest_ns
-        try:  # noqa: SIM105  (it is called at changes of phase)
+        with ignoring(OSError):
             latest_ns = time.clock_gettime_ns(clock_id)
-        except OSError:
-            pass
         return latest_ns
 
     return read
@@ -138,9 +142,7 @@ class ThreadTimes(Probe):
         self._free_s = self._read_free_s()
 
     def close_window(self, window: OpenWindow) -> None:
-        try:
-            total = self._clock.read()
-        except OSError:  # the thread has ended without ending the run
+        if (total := self._clock.read_if_alive()) is None:  # the thread has ended without ending the run
             return
         spent = total.since(self._spent)
         self._spent = total

@@ -9,6 +9,7 @@ import traceback
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 
+from rlprof_tracking.records.interruptions import ignoring, is_from_handler
 from rlprof_tracking.records.redaction import redact
 from rlprof_tracking.records.streams import write_safely
 
@@ -61,7 +62,7 @@ class Faults:
         try:
             yield
         except Exception as error:
-            if ours and os.environ.get("RLPROF_STRICT") == "1":
+            if is_from_handler(error) or (ours and os.environ.get("RLPROF_STRICT") == "1"):
                 raise
             _log_traceback(action)
             if note and action not in self._warned:
@@ -90,6 +91,6 @@ def log_warning(message: str) -> None:
 def describe(error: BaseException) -> str:
     """One line, without the secrets that the error may quote."""
     text = ""
-    with suppress(Exception):  # even saying what it is may fail
+    with ignoring(Exception):  # even saying what it is may fail
         text = redact(" ".join(str(error).split()))
     return f"{type(error).__name__}: {text:.200}"

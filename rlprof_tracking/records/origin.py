@@ -8,6 +8,7 @@ from pathlib import Path
 
 import msgspec
 
+from rlprof_tracking.records.interruptions import ignoring
 from rlprof_tracking.records.meta import RunMeta
 from rlprof_tracking.records.own_files import write_file
 
@@ -38,7 +39,6 @@ def write_origin(place: Path, origin: Origin) -> None:
 
 
 def read_origin(place: Path) -> Origin | None:
-    try:
+    with ignoring(OSError, ValueError, msgspec.DecodeError):
         return msgspec.json.decode((place / ORIGIN).read_bytes(), type=Origin)
-    except (OSError, ValueError, msgspec.DecodeError):
-        return None
+    return None

@@ -18,6 +18,8 @@ from pathlib import Path
 
 import msgspec
 
+from rlprof_tracking.records.interruptions import ignoring
+
 LIST = ".rlprof-files.json"
 
 _OUR_MARK = re.compile(r"^rlprof(-\d+)?\.")
@@ -148,5 +150,5 @@ def _scratch_for(path: Path) -> Iterator[Path]:
     try:
         yield scratch
     finally:
-        with contextlib.suppress(OSError):
+        with ignoring(OSError):
             scratch.unlink()

@@ -2,26 +2,27 @@
 
 from __future__ import annotations
 
-import contextlib
 import os
 import select
 from typing import TextIO
+
+from rlprof_tracking.records.interruptions import ignoring
 
 _WAIT_MS = 1000
 
 
 def write_safely(stream: TextIO | None, text: str) -> None:
     """Never raises, and leaves nothing behind that would make the interpreter's own last flush fail."""
-    with contextlib.suppress(Exception):
+    with ignoring(Exception):
         if stream is None or not _has_reader(stream):
             return
         stream.flush()
         encoding = getattr(stream, "encoding", None) or "utf-8"
-        try:
+        with ignoring(OSError):
             stream.write(text.encode(encoding, "replace").decode(encoding))
             stream.flush()
-        except OSError:
-            _discard_buffer(stream)
+            return
+        _discard_buffer(stream)
 
 
 def _has_reader(stream: TextIO) -> bool:

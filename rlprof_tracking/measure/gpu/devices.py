@@ -10,6 +10,7 @@ import uuid
 from typing import Any
 
 from rlprof_tracking.measure.host import started_jax_backends
+from rlprof_tracking.records.interruptions import ignoring
 
 
 def parse_devices(option: Any) -> tuple[str, ...] | None:
@@ -45,10 +46,9 @@ def uuid_of(ordinal: int) -> str | None:
 
 
 def _loaded_driver() -> Any:
-    try:
+    with ignoring(OSError, AttributeError):  # it is not loaded, or this is Windows
         return ctypes.CDLL("libcuda.so.1", mode=os.RTLD_NOLOAD)
-    except (OSError, AttributeError):  # it is not loaded, or this is Windows
-        return None
+    return None
 
 
 def with_ordinal(name: str) -> str:

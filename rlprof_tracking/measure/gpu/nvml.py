@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import functools
 import os
 import platform
@@ -14,6 +13,7 @@ import pynvml
 
 from rlprof_tracking.measure.gpu.devices import started_cuda, uuid_of
 from rlprof_tracking.measure.gpu.sm_activity import SmActivity
+from rlprof_tracking.records.interruptions import ignoring, is_from_handler
 
 # Only the first is NVML's own. The others come from a driver that is older or newer than pynvml.
 _ERRORS = (pynvml.NVMLError, pynvml.NVMLLibraryMismatchError, AttributeError, OSError, ValueError)
@@ -44,6 +44,8 @@ class Gpu:
         try:
             self._open()
         except (_Unknown, *_ERRORS) as error:
+            if is_from_handler(error):
+                raise
             self.exists &= not isinstance(error, _Missing)
             self.problem = str(error) if self._initialised or isinstance(error, _Unknown) else f"no NVML: {error}"
         if self.problem == _MIG and device.startswith("cuda:"):
@@ -71,10 +73,9 @@ class Gpu:
         self.sm_activity = _sm_activity_of(self._handle)
 
     def _ask(self, query: Callable[..., Any], *arguments: object) -> Any:
-        try:
+        with ignoring(*_ERRORS):
             return None if self._handle is None else query(self._handle, *arguments)
-        except _ERRORS:
-            return None
+        return None
 
     def util_pct(self) -> int | None:
         if self._handle is None or (self.problem and not self.problem.startswith(_FAILED)):
@@ -82,6 +83,8 @@ class Gpu:
         try:
             return int(pynvml.nvmlDeviceGetUtilizationRates(self._handle).gpu)
         except _ERRORS as error:  # asked again next time, as it may pass
+            if is_from_handler(error):
+                raise
             self.problem = f"{_FAILED}: {error}"
             return None
 
@@ -111,12 +114,12 @@ class Gpu:
         self._handle = None
         if self._initialised:
             self._initialised = False
-            with contextlib.suppress(*_ERRORS):
+            with ignoring(*_ERRORS):
                 pynvml.nvmlShutdown()
 
 
 def _sm_activity_of(handle: Any) -> SmActivity | None:
-    with contextlib.suppress(*_ERRORS):
+    with ignoring(*_ERRORS):
         if pynvml.nvmlGpmQueryDeviceSupport(handle).isSupportedDevice:
             return SmActivity(functools.partial(pynvml.nvmlGpmSampleGet, handle))
     return None
@@ -124,7 +127,7 @@ def _sm_activity_of(handle: Any) -> SmActivity | None:
 
 def _sm_activity_of_instance(ordinal: int) -> SmActivity | None:
     """Under MIG, which has no other figure of its use."""
-    with contextlib.suppress(_Unknown, *_ERRORS):
+    with ignoring(_Unknown, *_ERRORS):
         uuid = uuid_of(ordinal)
         instance = pynvml.nvmlDeviceGetHandleByUUID(_visible_entry(ordinal) if uuid is None else f"MIG-{uuid}")
         card = pynvml.nvmlDeviceGetDeviceHandleFromMigDeviceHandle(instance)
@@ -138,11 +141,13 @@ def used_by(pids: Iterable[int], known: Container[object]) -> list[Gpu] | None:
     """The cards on which any of these processes runs, but for those with a `known` UUID. `None` without a driver."""
     try:
         pynvml.nvmlInit()
-    except _ERRORS:
+    except _ERRORS as error:
+        if is_from_handler(error):
+            raise
         return None
     wanted = set(pids)
     found = []
-    with contextlib.suppress(*_ERRORS):
+    with ignoring(*_ERRORS):
         for index in range(pynvml.nvmlDeviceGetCount()):
             if _runs_on(index, wanted, known):
                 found.append(Gpu(f"gpu:{index}"))
@@ -151,7 +156,7 @@ def used_by(pids: Iterable[int], known: Container[object]) -> list[Gpu] | None:
 
 
 def _runs_on(index: int, pids: set[int], known: Container[object]) -> bool:
-    with contextlib.suppress(*_ERRORS):  # a container may be shown cards that it is not allowed to open
+    with ignoring(*_ERRORS):  # a container may be shown cards that it is not allowed to open
         handle = pynvml.nvmlDeviceGetHandleByIndex(index)
         if pynvml.nvmlDeviceGetUUID(handle) in known:
             return False
@@ -193,7 +198,7 @@ def _find_by_entry(entry: str) -> Any:
         raise _Unknown(_MIG)
     cards = {}
     for index in range(count := pynvml.nvmlDeviceGetCount()):
-        with contextlib.suppress(*_ERRORS):  # a container may be shown cards that it is not allowed to open
+        with ignoring(*_ERRORS):  # a container may be shown cards that it is not allowed to open
             handle = pynvml.nvmlDeviceGetHandleByIndex(index)
             cards[index] = (handle, pynvml.nvmlDeviceGetName(handle), pynvml.nvmlDeviceGetUUID(handle))
     if entry.startswith("GPU-"):  # CUDA accepts any unique prefix

@@ -246,11 +246,12 @@ class PatchSet:
     def undo(self) -> None:
         with _lock:
             while self._patches:
-                patch = self._patches.pop()
+                patch = self._patches[-1]
                 patch.remove(self)
                 patch.owners.discard(self)
                 if not patch.owners:
                     _patches.pop(patch.function, None)
+                self._patches.pop()  # last, so that the next call finishes one that a signal handler has cut off
             while self._forwarders:
                 self._forwarders.pop().remove()
             while self._variables:

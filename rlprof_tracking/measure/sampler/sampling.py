@@ -165,9 +165,7 @@ class Sampler:
         samples = [self._samples.popleft() for _ in range(len(self._samples))]
         if self._clock is None:
             return samples
-        try:
-            total = self._clock.read()
-        except OSError:  # the thread has ended
+        if (total := self._clock.read_if_alive()) is None:
             return samples
         spent = total.since(self._spent)
         self._spent = total
@@ -204,7 +202,7 @@ class Sampler:
                 self._samples.append(self._sample(frames, missed_ns + gap_ns, state))
         finally:
             self._sampling.release()
-        self._timer.set(self._due_ns)  # only now, or a signal that comes at once would find the lock taken
+            self._timer.set(self._due_ns)  # only now, or a signal that comes at once would find the lock taken
 
     def _has_just_collected(self) -> bool:
         """A callback of the collector would know for sure, but would swallow a Ctrl-C that came meanwhile."""

@@ -11,6 +11,8 @@ from types import CodeType
 
 import psutil
 
+from rlprof_tracking.records.interruptions import ignoring
+
 Lines = Sequence[str]
 
 # Code is loaded for the whole process.
@@ -36,10 +38,9 @@ def source_of(code: CodeType, path: str) -> Lines:
 
 
 def _modified(path: str) -> float:
-    try:
+    with ignoring(OSError):
         return os.path.getmtime(path)
-    except OSError:
-        return 0.0
+    return 0.0
 
 
 @functools.cache
@@ -49,11 +50,9 @@ def _process_start() -> float:
 
 @functools.lru_cache(maxsize=256)
 def _read(path: str, modified: float) -> Lines:
-    try:
-        with tokenize.open(path) as file:
-            return tuple(file)
-    except (OSError, SyntaxError, UnicodeDecodeError):
-        return ()
+    with ignoring(OSError, SyntaxError, UnicodeDecodeError), tokenize.open(path) as file:
+        return tuple(file)
+    return ()
 
 
 def _outline(code: CodeType) -> tuple[object, ...]:

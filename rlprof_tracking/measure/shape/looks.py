@@ -40,8 +40,8 @@ _GRAPHS_FOLLOWED = 8
 class _Look:
     """Begins where one round ends."""
 
-    def __init__(self, stopwatch: Stopwatch, called_twice: set[int]) -> None:
-        self.patches = PatchSet()
+    def __init__(self, stopwatch: Stopwatch, called_twice: set[int], patches: PatchSet) -> None:
+        self._patches = patches
         self.rounds = 0
         self.networks: NetworkCalls | None = None
         self._arrays = LargeArrays() if LargeArrays.can_be_seen() else None
@@ -50,12 +50,12 @@ class _Look:
         torch = sys.modules.get("torch")
         if torch is not None and hasattr(torch, "nn"):
             self.networks = NetworkCalls(torch, stopwatch, called_twice)
-            self.patches.function(torch.nn.Module._call_impl, self._around)
+            patches.function(torch.nn.Module._call_impl, self._around)
 
     def _around(self, original: Original, /, *args: Any, **kwargs: Any) -> Any:
         assert self.networks is not None
         if self.networks.count >= _MAX_CALLS:
-            self.patches.undo()
+            self._patches.undo()
         return self.networks.around(original, *args, **kwargs)
 
     def end_round(self, stage: str) -> Counter[str]:
@@ -85,6 +85,7 @@ class Shape(Probe):
         self._born_s = time.perf_counter() - age_s
         self._due_s = time.perf_counter() + age_s / _LOOKS_PER_AGE
         self._look: _Look | None = None
+        self._patches = PatchSet()  # not the look's own, which a signal handler may cut off as it begins or ends
         self._looks = 0
         self._spans_waited = 0
         self._cost_s = 0.0  # of the look under way
@@ -125,7 +126,7 @@ class Shape(Probe):
             return self._spans_waited < _MAX_SPANS
         self._spans_waited = 0
         if self._look is None:
-            self._look = _Look(self._stopwatch, self._called_twice)
+            self._look = _Look(self._stopwatch, self._called_twice, self._patches)
             return True
         self._seen.append(self._look.end_round(stage))
         if self._look.networks and self._look.networks.error:
@@ -135,11 +136,10 @@ class Shape(Probe):
     def _rest(self) -> None:
         look = self._look
         self._look = None
-        if look is not None:
-            look.patches.undo()
-            if look.networks is not None:
-                self._cost_s += look.networks.own_ns / 1e9
-                self._ended.append(look.networks)
+        self._patches.undo()
+        if look is not None and look.networks is not None:
+            self._cost_s += look.networks.own_ns / 1e9
+            self._ended.append(look.networks)
         self._looks += 1
         now_s = time.perf_counter()
         gap_s = (now_s - self._born_s) / _LOOKS_PER_AGE
@@ -178,8 +178,7 @@ class Shape(Probe):
 
     def close(self) -> None:
         self._due_s = math.inf
-        if (look := self._look) is not None:
-            look.patches.undo()
+        self._patches.undo()
 
 
 def _stage_ended_by(entering: Section) -> str | None:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import sys
 import time
 import weakref
@@ -16,6 +15,7 @@ from rlprof_tracking.measure.patch.stubs import Original
 from rlprof_tracking.measure.sampler.frames import own_line
 from rlprof_tracking.measure.stacks import outwards
 from rlprof_tracking.measure.timing.stopwatch import Stopwatch
+from rlprof_tracking.records.interruptions import ignoring, is_from_handler
 from rlprof_tracking.records.shape import ACTING, LOOPED, REPEATED, REREAD, Rounds, line_key
 
 #: So many of a tensor's numbers tell it from another.
@@ -101,7 +101,7 @@ class NetworkCalls:
             if not self._open:
                 call.is_reread = self._grows(call.module, arguments)
         except Exception as error:
-            self.error = error.with_traceback(None)
+            self._keep(error)
         self._open.append(call)
         self.own_ns += time.perf_counter_ns() - now_ns
         return call
@@ -117,8 +117,14 @@ class NetworkCalls:
                 self._note_repeat(call, result)
                 self._hand_on(call, result)
         except Exception as error:
-            self.error = error.with_traceback(None)
+            self._keep(error)
         self.own_ns += time.perf_counter_ns() - now_ns
+
+    def _keep(self, error: Exception) -> None:
+        """`Faults.guard` would cost too much in each call of a module."""
+        if is_from_handler(error):
+            raise error
+        self.error = error.with_traceback(None)
 
     def _tensors(self, values: Iterable[Any]) -> list[Any]:
         """Plain ones only, since a subclass could run any code. Also those one level down in a container."""
@@ -157,7 +163,7 @@ class NetworkCalls:
         """Some numbers of each tensor. On a GPU reading them would wait for it, so there its identity stands in."""
         prints: list[object] = []
         for tensor in self._tensors(values):
-            with contextlib.suppress(RuntimeError):  # it has no numbers of its own, as under vmap
+            with ignoring(RuntimeError):  # it has no numbers of its own, as under vmap
                 if tensor.is_cpu:
                     numbers = tensor.detach().flatten()[:: tensor.numel() // _FINGERPRINT_SIZE | 1].tolist()
                     prints.append((tensor.shape, *numbers))

@@ -87,7 +87,8 @@ class PhaseLog:
         entries = np.append(take_all(self.changes), [self.index_of(open_phase), now_s])
         phases = entries[::2].astype(np.int64)
         # The timed thread may have read a time just before the last lap or just after this one.
-        edges_ns = _to_ns(np.clip(np.append(self._taken_s, entries[1::2]), self._taken_s, now_s))
+        edges_s = np.clip(np.append(self._taken_s, entries[1::2]), self._taken_s, now_s)
+        edges_ns = _to_ns(np.maximum.accumulate(edges_s))  # a finaliser may have switched in the middle of a switch
         read_s, cpu_ns = zip(*readings, strict=True)
         cpu_read_ns = _to_ns(np.clip(read_s, self._taken_s, now_s))
         cpu_used_ns = np.diff([self._taken_cpu_ns, *cpu_ns]).clip(0)

@@ -82,28 +82,38 @@ def test_every_one_of_many_open_envs_is_counted():
     assert counts(prof) == (900, 300, 3)
 
 
-@pytest.mark.skipif(not hasattr(signal, "setitimer"), reason="needs a timer's signal")
-@pytest.mark.timeout(method="thread")
-def test_steps_count_after_signal_handlers_have_raised_anywhere():
+@pytest.fixture
+def timeouts(monkeypatch):
+    """The TimeoutErrors that SIGALRM has raised. Python drops one that lands in a callback of the collector."""
+    raised = []
+
     def time_out(*_):
+        raised.append(TimeoutError)
         raise TimeoutError
 
+    monkeypatch.delenv("RLPROF_STRICT")
     earlier = signal.signal(signal.SIGALRM, time_out)
-    try:
-        with profiler() as prof:
-            env = prof.watch_env(Thin(Thin(PlantedEnv(length=10**9))))
-            play(env, 1)
-            for round_ in range(300):
-                with pytest.raises(TimeoutError):  # noqa: PT012
-                    signal.setitimer(signal.ITIMER_REAL, 0.0002 + round_ * 1e-6)
-                    while True:
-                        with prof.phase("inference"):
-                            pass
-                        env.step(0)
-            before = prof.summary()
-            play(env, 50)
-    finally:
-        signal.signal(signal.SIGALRM, earlier)
+    gc.disable()
+    yield raised
+    gc.enable()
+    signal.signal(signal.SIGALRM, earlier)
+
+
+@pytest.mark.skipif(not hasattr(signal, "setitimer"), reason="needs a timer's signal")
+@pytest.mark.timeout(method="thread")
+def test_steps_count_after_signal_handlers_have_raised_anywhere(timeouts):
+    with profiler() as prof:
+        env = prof.watch_env(Thin(Thin(PlantedEnv(length=10**9))))
+        play(env, 1)
+        for round_ in range(300):
+            with pytest.raises(TimeoutError):  # noqa: PT012
+                signal.setitimer(signal.ITIMER_REAL, 0.0002 + round_ * 1e-6)
+                while len(timeouts) == round_:
+                    with prof.phase("inference"):
+                        pass
+                    env.step(0)
+        before = prof.summary()
+        play(env, 50)
     after = prof.summary()
     assert after["env_steps"] - before["env_steps"] == 50
     assert after["phase_stats"]["env_step"]["calls"] - before["phase_stats"]["env_step"]["calls"] == 50
