@@ -18,7 +18,8 @@ from pathlib import Path
 
 import offline  # noqa: F401
 
-EXAMPLE = Path(__file__).parents[1] / "examples" / "actor_learner.py"
+ROOT = Path(__file__).parents[1]
+EXAMPLE = ROOT / "examples" / "actor_learner.py"
 UNDER_RLPROF = ("-m", "rlprof_tracking", "run", "--quiet", "--tracker", "none")
 FORK = multiprocessing.get_context("fork")
 SECONDS = 40
@@ -80,6 +81,13 @@ def idle_child() -> float:
     return statistics.median(times_ms)
 
 
+def startup_hook_ms() -> float:
+    """What any Python spends at its start on our `.pth` file, outside a job and without RLPROF_AUTO."""
+    timing = f"began_s = time.perf_counter(); site.addpackage({str(ROOT)!r}, 'rlprof_tracking.pth', set())"
+    command = [sys.executable, "-c", f"import site, time; {timing}; print(time.perf_counter() - began_s)"]
+    return 1000 * statistics.median(float(subprocess.check_output(command)) for _ in range(50))
+
+
 def pair(job: str) -> tuple[float, float]:
     """Without the profiler, and with it."""
     with tempfile.TemporaryDirectory() as folder:
@@ -107,6 +115,7 @@ def main() -> None:
     ):
         bare, profiled = pair(job)
         print(f"| {title} | {profiled - bare:+.1f} {unit} |", flush=True)
+    print(f"| the start of any other Python | {startup_hook_ms():+.2f} ms |")
 
 
 if __name__ == "__main__":

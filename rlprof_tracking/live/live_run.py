@@ -19,6 +19,7 @@ from typing import Any
 from rlprof_tracking.job.mailbox import Mailbox
 from rlprof_tracking.job.ranks import Ranks
 from rlprof_tracking.live import exits, fork_warning, pauses
+from rlprof_tracking.live.courier import Courier
 from rlprof_tracking.live.loop import Loop
 from rlprof_tracking.live.monitor import Monitor
 from rlprof_tracking.live.options import Options
@@ -37,7 +38,6 @@ from rlprof_tracking.trackers.base import Tracker
 from rlprof_tracking.trackers.choose import choose
 
 _MONITOR_WAIT_S = 2.0
-_OTHERS_STEP = "other threads or processes step the envs, and nothing reads should_stop"
 
 
 class LiveRun:
@@ -56,11 +56,10 @@ class LiveRun:
         #: Called by the monitor a few times a second. It may return how soon it wants to be called again.
         self.on_wake: Callable[[], float | None] = lambda: None
         self.on_new_thread: Callable[[], object] = lambda: None  #: called by a side thread before it becomes a member
-        self._is_asked_to_stop = False  # anything calls `should_stop`
         self.after_session: list[Callable[[], object]] = []
         self._experience = Experience()
         self._monitor: Monitor | None = None
-        self._ranks: Ranks | None = None
+        self._courier = Courier(self.publisher, clock)
         self._pause: pauses.Pause | None = None
         self._lock = threading.RLock()  # held on the way from one state to the next
         self._exits = exits.ExitWatch(self._end_for_exit, self._flush_for_exit, self._forget_in_child)
@@ -159,12 +158,13 @@ class LiveRun:
             with ignoring(OSError):
                 mailbox.put(os.getpid(), "run")
         if session.world_size > 1:
-            self._ranks = Ranks(session.rank, session.world_size, self.faults)
-        if self._ranks is not None and session.rank:
-            self._ranks.send(session.report())
+            self._courier.ranks = Ranks(session.rank, session.world_size, self.faults)
+        ranks = self._courier.ranks
+        if ranks is not None and session.rank:
+            ranks.send(session.report())
         else:
-            if self._ranks is not None:
-                session.job.add_transport(self._ranks)
+            if ranks is not None:
+                session.job.add_transport(ranks)
             trackers = self._choose_trackers(session)
             if self.trial is not None:
                 self._take_folder_of(self.trial)
@@ -182,7 +182,7 @@ class LiveRun:
             publisher.folder.save()
         with self.faults.guard("join the trackers", ours=False):
             publisher.connect(trackers)
-        publisher.check_budget(0, 0, self._unix_ms())
+        self._courier.check_budget_at_start()
 
     def _choose_trackers(self, session: Session, choices: tuple[Any, ...] | None = None) -> Sequence[Tracker]:
         with self.faults.guard("join the trackers", ours=False):
@@ -204,9 +204,7 @@ class LiveRun:
 
     def should_stop(self) -> bool:
         """Whether a budget or an alert asks training to end. Ranks must all ask equally often."""
-        self._is_asked_to_stop = True
-        is_wanted = self.publisher.stop_wanted if self._ranks is None else self._ranks.should_stop()
-        if not is_wanted:
+        if not self._courier.is_stop_wanted():
             return False
         with self._changing_state():
             if self.state is State.RUNNING:
@@ -226,44 +224,12 @@ class LiveRun:
         if session is None:
             return
         if self.state in STORING:
-            self._publish(session, is_urgent=is_asked_for)
+            self._courier.deliver(session, is_urgent=is_asked_for)
         if self._is_publishing():
-            self._look_after_run(session)
+            self._courier.look_after_run(session)
         exits.check_sigterm()
         if not session.has_guest and session.has_left_loop():
             self.end(exits.unhandled_status())
-
-    def _publish(self, session: Session, is_urgent: bool, hold: bool = False) -> None:
-        """Take the closed windows on their way."""
-        closed = session.meter.closed
-        if self._ranks is not None and session.rank:
-            if closed:
-                self._ranks.send(session.report())
-            return
-        if not (is_urgent or session.job.is_assembled):
-            return
-        for window in session.job.windows([closed.popleft() for _ in range(len(closed))]):
-            if window.rank == 0:
-                self.publisher.describe(session.describe)
-            if hold:
-                self.publisher.hold(window, self._unix_ms())
-            else:
-                self.publisher.add(window, self._unix_ms())
-
-    def _look_after_run(self, session: Session) -> None:
-        publisher = self.publisher
-        meter = session.meter
-        waiting = list(meter.closed)
-        unpublished_ns = meter.open_ns + sum(window.wall_ns for window in waiting)
-        unpublished_steps = session.counts.open_steps() + sum(window.env_steps for window in waiting)
-        cannot_stop = _OTHERS_STEP if session.job.has_members and not self._is_asked_to_stop else ""
-        publisher.check_budget(unpublished_ns, unpublished_steps, self._unix_ms(), cannot_stop)
-        if publisher.refresh(meter.warming_up, meter.open_ns):
-            session.job.call_for_reports(_MONITOR_WAIT_S / 4)
-            meter.close_window(partial=True)
-        meter.add_overhead(publisher.take_cpu_ns())
-        if publisher.stop_wanted and self._ranks is not None:
-            self._ranks.ask_all_to_stop()
 
     def catch_up(self) -> None:
         """A framework has left a run that goes on, and may be about to close its trackers."""
@@ -271,9 +237,6 @@ class LiveRun:
             self.session.meter.close_window()
             self.flush()
             self.publisher.catch_up(with_all=True)
-
-    def _unix_ms(self) -> int:
-        return self.clock.unix_ns() // 1_000_000
 
     # Ending
 
@@ -297,7 +260,7 @@ class LiveRun:
             finally:
                 self.session = None
                 self._monitor = None
-                self._ranks = None
+                self._courier.ranks = None
                 while self.after_session:
                     self.after_session.pop()()
                 if self.state is not State.PAUSED:
@@ -330,16 +293,17 @@ class LiveRun:
             self._move_to(outcome)
 
     def _store_the_end(self, session: Session, status: str, deadline: float) -> State:
-        if self._ranks is not None and session.rank:
-            self._publish(session, is_urgent=True)
-            self._ranks.finish()
+        ranks = self._courier.ranks
+        if ranks is not None and session.rank:
+            self._courier.deliver(session, is_urgent=True)
+            ranks.finish()
             return State.COMPLETE
-        if self._ranks is not None:
+        if ranks is not None:
             session.job.finish()  # in case the run was opened only now
-        may_pause = status == "finished" and self._ranks is None
+        may_pause = status == "finished" and ranks is None
         wait_s = pauses.wait_after(self.options.run_dir, self.publisher) if may_pause else None
         try:
-            self._publish(session, is_urgent=True, hold=wait_s is not None)
+            self._courier.deliver(session, is_urgent=True, hold=wait_s is not None)
         finally:
             if wait_s is None:
                 self.publisher.complete(status, deadline)
@@ -388,7 +352,7 @@ class LiveRun:
             self.session.abandon()
         self.session = None
         self._monitor = None
-        self._ranks = None
+        self._courier.ranks = None
 
     # Reading
 
