@@ -10,6 +10,7 @@ import pytest
 import torch
 
 from rlprof_tracking import Profiler
+from rlprof_tracking.measure.sampler.cpu_timer import CpuTimer
 from rlprof_tracking.measure.timing.stopwatch import Stopwatch
 from rlprof_tracking.records.faults import Faults
 from rlprof_tracking.records.interruptions import ignoring
@@ -107,14 +108,15 @@ def times_out(tried, *arguments):
 def test_a_timeout_gets_through_every_function_that_training_calls(monkeypatch, warnings_of):
     make = Stopwatch.__init__
     monkeypatch.setattr(Stopwatch, "__init__", lambda self, clock, task_gap_s=0.0: make(self, clock, 0.0))
+    # On this thread the sampler could begin anywhere, also within a library's own `except`.
+    monkeypatch.setattr(CpuTimer, "is_possible", lambda: False)
     signal.signal(signal.SIGUSR1, plain)
     net = torch.nn.Sequential(torch.nn.Linear(4, 2), torch.nn.Tanh())
     torch.optim.SGD(net.parameters(), 0.1).step()  # which imports modules that do not survive an interruption
     tried = []
     timeouts = 0
     for _ in range(10):  # some functions are called only once in a run
-        # The sampler could begin within a library's own `except`.
-        with Profiler(trackers=[], verbose=0, hotspots=False) as prof:
+        with Profiler(trackers=[], verbose=0) as prof:
             env = prof.watch_env(Thin(PlantedEnv(length=3)))
             while times_out(tried, prof, env, net):
                 timeouts += 1
