@@ -16,6 +16,8 @@ from rlprof_tracking.measure.patch.stubs import Original
 from rlprof_tracking.records.interruptions import ignoring
 
 _WAIT_S = 0.5
+#: How much longer a member gets that has begun its report, as on an overloaded machine.
+_GRACE_S = 2.0
 _POLL_S = 0.002
 
 
@@ -51,11 +53,15 @@ class LastCall:
             for each in self._deadlines:
                 if self._mailbox.has(each, "member"):
                     self._mailbox.put(each, "called")
+        grace_s = 0.0
         while self._is_awaited(pid):
-            if time.monotonic() > self._deadlines[pid]:
+            if self._mailbox.has(pid, "reporting"):
+                grace_s = _GRACE_S
+            if time.monotonic() > self._deadlines[pid] + grace_s:
                 return
             time.sleep(_POLL_S)
         self._mailbox.remove(pid, "member")
+        self._mailbox.remove(pid, "reporting")
 
     def _is_awaited(self, pid: int) -> bool:
         return self._mailbox.has(pid, "called") and self._mailbox.has(pid, "member")

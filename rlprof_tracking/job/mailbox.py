@@ -4,6 +4,7 @@
     round            the owner changes it when it wants reports
     PID.member       there while that child measures itself
     PID.called       that child is about to be terminated, and removes this once it has reported
+    PID.reporting    there while that child makes a report
     PID.run          that child is a whole training, and so a run of its own
     PID-N.report     the owner removes it once it has read it
     name-N           the N-th run under the name that the user has given
@@ -72,7 +73,7 @@ class Mailbox:
         self._write("round", secrets.token_hex(8).encode())
 
     def put(self, pid: int, kind: str) -> None:
-        """One of the empty files: "member", "called" or "run"."""
+        """One of the empty files: "member", "called", "reporting" or "run"."""
         self._path(f"{pid}.{kind}").touch()
 
     def has(self, pid: int, kind: str) -> bool:
@@ -80,6 +81,15 @@ class Mailbox:
 
     def remove(self, pid: int, kind: str) -> None:
         self._path(f"{pid}.{kind}").unlink(missing_ok=True)
+
+    @contextlib.contextmanager
+    def reporting(self) -> Iterator[None]:
+        """Shows a parent who waits for the report that this child is slow, and not stuck."""
+        self.put(os.getpid(), "reporting")
+        try:
+            yield
+        finally:
+            self.remove(os.getpid(), "reporting")
 
     def post(self, data: bytes) -> None:
         self._write(f"{os.getpid()}-{next(self._numbers):09d}.report", data)

@@ -136,10 +136,11 @@ class MemberRun:
         self._round = latest
         self._unasked_s = 0.0
         mailbox.put(os.getpid(), "member")  # each training has a folder of its own
-        self._session.envs.ask_for_fetch(_FETCH_WAIT_S)
-        self._post(is_last=False)
-        if is_called:
-            mailbox.remove(os.getpid(), "called")
+        with mailbox.reporting():
+            self._session.envs.ask_for_fetch(_FETCH_WAIT_S)
+            self._post(is_last=False)
+            if is_called:
+                mailbox.remove(os.getpid(), "called")
 
     def _post(self, is_last: bool) -> None:
         session = self._session
@@ -154,7 +155,7 @@ class MemberRun:
 
     def _leave(self) -> None:
         if self._has_begun:
-            with ignoring(OSError):
+            with ignoring(OSError), self._mailbox.reporting():
                 if not self._is_over:
                     self._post(is_last=True)
                 self._mailbox.remove(os.getpid(), "member")

@@ -122,6 +122,15 @@ def pool(kind, task="score"):
         return {"steps": sum(sum(workers.map(globals()[task], range(16))) for _ in range(3))}
 
 
+def pool_that_is_slow_to_report():
+    """As on a machine that is overloaded."""
+    from rlprof_tracking.job.mailbox import Mailbox
+
+    post = Mailbox.post
+    Mailbox.post = lambda *arguments: time.sleep(0.7) or post(*arguments)
+    return pool("terminated")
+
+
 def trainer():
     env = Walk(20_000)
     began = time.perf_counter()

@@ -43,7 +43,7 @@ def test_a_learner_waits_for_its_actors(kind):
     assert (summary["bottleneck_role"], summary["episode_return"], summary["notes"]) == ("env_runner", 10, [])
     sizes = {name: (role["processes"], role["threads"]) for name, role in summary["roles"].items() if role["threads"]}
     assert sizes == {"learner": (1, 1), "env_runner": (1, 1) if kind == "thread" else (2, 2)}
-    assert f"jobs.py:{line_of('# the slow step')}" in summary["verdict"]
+    assert f"jobs.py:{line_of('# the slow step')}" in [finding["line"] for finding in summary["findings"]]
     assert "Wait there" not in json.dumps(summary["findings"])
 
 
@@ -52,6 +52,7 @@ def test_the_jobs_cpu_use_and_the_share_of_the_slow_line():
     truth, summary = truth_and_summary("actors", "fork", seconds=4)
     assert summary["cpu_util_pct"] == pytest.approx(100 * truth["cores"] / summary["compute"]["cpu_cores"], abs=5)
     assert share_of_line(summary["roles"]["env_runner"], "# the slow step") == pytest.approx(truth["slow_pct"], abs=7)
+    assert f"jobs.py:{line_of('# the slow step')}" in summary["verdict"]
 
 
 @pytest.mark.parametrize("flags", [(), ("--no-hotspots",)])
@@ -71,6 +72,11 @@ def test_every_step_of_a_pool_counts(kind, task):
     assert (summary["env_steps"], summary["episodes"], summary["notes"]) == (truth["steps"], 48, [])
     assert summary["roles"]["env_runner"]["threads"] <= 2
     assert "driver" in summary["roles"]
+
+
+def test_a_pool_is_not_terminated_in_the_middle_of_its_last_reports():
+    truth, summary = truth_and_summary("pool_that_is_slow_to_report")
+    assert (summary["env_steps"], summary["notes"]) == (truth["steps"], [])
 
 
 @real_clock
