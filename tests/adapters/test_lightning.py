@@ -1,5 +1,6 @@
 import importlib
 import signal
+import time
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -48,9 +49,17 @@ class SlowCallback(pl.Callback):
 
 @real_clock
 def test_planted_delays_come_back_within_two_points():
+    class Timed(Module):
+        def optimizer_step(self, *arguments):
+            """It runs `training_step` and the backward pass, whose real work counts beside the planted delay."""
+            began = time.perf_counter()
+            before_ms = watch.ms["update"]
+            super().optimizer_step(*arguments)
+            watch.ms["update"] = before_ms + 1000 * (time.perf_counter() - began)
+
     pl.Trainer(max_steps=1, **BARE).fit(Module())  # a process's first backward pass imports much
     watch, profiled = Stopwatch(), callback()
-    module = Module(watch, size=4, data_ms=200, step_ms=120, eval_ms=100)
+    module = Timed(watch, size=4, data_ms=200, step_ms=120, eval_ms=100)
     logger = SlowLogger(watch, 150)
     trainer = pl.Trainer(
         max_epochs=2, logger=logger, log_every_n_steps=1, num_sanity_val_steps=0, callbacks=profiled, **QUIET
