@@ -118,7 +118,8 @@ print(json.dumps([*summaries, filled(), filled(donate_argnums=0)]))
 def test_a_copied_jax_buffer_is_found_and_donating_it_leaves_the_same_numbers():
     copying, donating, copied_numbers, donated_numbers = json.loads(python("-c", IN_JAX).stdout)
     assert findings(copying)["copied_argument"]["line"].endswith(line_with("the copy"))
-    assert shares(copying)["buffer_add"] > shares(copying).get("update", 0)
+    phases = {spot["source"].partition(" ")[0]: spot["phase"] for spot in reversed(copying["hotspots"])}
+    assert (phases["replay"], phases["weights"]) == ("buffer_add", "update")
     assert SHAPE.isdisjoint(findings(donating))
     assert copied_numbers == donated_numbers
 

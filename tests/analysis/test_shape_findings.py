@@ -123,6 +123,20 @@ def blamed(*trails, **meta):
     return [finding["line"] for finding in hot(*trails, **meta)]
 
 
+@pytest.mark.parametrize(("insert_ms", "line"), [(5000, "train.py:1"), (3000, "train.py:1"), (1000, None)])
+def test_a_copied_argument_is_on_the_line_that_stores_unless_its_time_lands_later(insert_ms, line):
+    def assignment(number, ms, phase, source):
+        made, time_ns = trail(number, ms, phase=phase)
+        return made._replace(source=source), time_ns
+
+    trails = (
+        assignment(1, insert_ms, "buffer_add", "table = insert(table, row)"),
+        assignment(2, 4000, "update", "weights = update(weights, table)"),
+    )
+    found = run(acting={"copied_bytes": 200_000_000}, fields={"trails": trails})
+    assert [finding["line"] for finding in found if finding["id"] == "copied_argument"] == [line]
+
+
 def test_time_that_is_spread_over_a_function_is_its_callers():
     via = (caller(20), caller(30))
     (finding,) = hot(trail(1, 2000, ("math.sin",), via), trail(2, 1500, via=via), trail(3, 1500, via=via))

@@ -286,8 +286,10 @@ def copied_argument(run: Steady) -> Iterator[Finding]:
     )
     evidence = {"copied_mb_per_step": mb}
     # JAX does not wait for a result, so the time may well land on a later line.
-    hottest = next(iter(lines(run.ranks[0].trails)), None)
-    if hottest is not None and hottest.trail.phase != "update" and _RETURNS_ITS_ARGUMENT.match(hottest.trail.source):
+    all_lines = lines(run.ranks[0].trails)
+    long_lines = [line for line in all_lines if line.time_ns >= all_lines[0].time_ns / 2]
+    hottest = next((line for line in long_lines if line.trail.phase != "update"), None)
+    if hottest is not None and _RETURNS_ITS_ARGUMENT.match(hottest.trail.source):
         share = evidence["time_fraction_pct"] = percent(hottest.time_ns, run.ranks[0].wall_ns)
         seen += f" {hottest} takes {share:.0f} % of the run."
         yield Finding("copied_argument", hottest.where, evidence, seen, fix, speedup_without(share), line=hottest.where)

@@ -192,8 +192,15 @@ def _is_optimizer_step(call: ast.Call) -> bool:
 def _is_update(statement: ast.stmt) -> bool:
     """JAX has no call that timers could meet, but an update returns the new state, unlike a dict's or a bar's."""
     if isinstance(statement, ast.Assign):
-        return bool(_UPDATING.fullmatch(_called(statement.value))) and not _returns_new_buffer(statement)
+        return bool(_UPDATING.fullmatch(_called(_awaited(statement.value)))) and not _returns_new_buffer(statement)
     return isinstance(statement, ast.Expr) and _called(statement.value) == "backward"
+
+
+def _awaited(value: ast.expr) -> ast.expr:
+    """The `x` of `jax.block_until_ready(x)` or `x.block_until_ready()`, and any other value as it is."""
+    if not isinstance(value, ast.Call) or _called(value) != "block_until_ready":
+        return value
+    return value.args[0] if value.args else getattr(value.func, "value", value)
 
 
 def _returns_new_buffer(statement: ast.Assign) -> bool:

@@ -15,6 +15,8 @@ while True:
     table = insert(table, row).block_until_ready()  # buffer_add
     state.replay = jitted(state.replay, row)  # buffer_add
     params = update(params, table, state.replay)  # update
+    critic = update_critic(critic, table).block_until_ready()  # update
+    actor = jax.block_until_ready(train_step(actor, table))  # update
 """
 CLIPS = """
 while True:
