@@ -109,7 +109,8 @@ def filled(**options):
     insert = jax.jit(lambda table, at: table.at[at].set(jax.numpy.sin(table.sum() + at)), **options)
     return functools.reduce(insert, range(20), jax.numpy.zeros(8)).tolist()
 
-summaries = [profiled(slow_scripts.jax_replay, donates=donates) for donates in (False, True)]
+# Long enough that compiling is a small part, also on a busy machine.
+summaries = [profiled(slow_scripts.jax_replay, 2.5, donates=donates) for donates in (False, True)]
 print(json.dumps([*summaries, filled(), filled(donate_argnums=0)]))
 """
 
