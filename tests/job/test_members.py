@@ -55,6 +55,13 @@ def test_the_jobs_cpu_use_and_the_share_of_the_slow_line():
     assert f"jobs.py:{line_of('# the slow step')}" in summary["verdict"]
 
 
+@real_clock
+@pytest.mark.parametrize("kind", ["spawn", "forkserver", "thread"])
+def test_the_verdict_names_the_slow_line_of_other_actors_too(kind):
+    _, summary = truth_and_summary("actors", kind, seconds=2)
+    assert f"jobs.py:{line_of('# the slow step')}" in summary["verdict"]
+
+
 @pytest.mark.parametrize("flags", [(), ("--no-hotspots",)])
 def test_actors_wait_for_a_slow_learner(flags):
     _, summary = truth_and_summary("actors", "fork", 0, 400_000, seconds=2, flags=flags)

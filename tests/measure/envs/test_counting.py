@@ -83,7 +83,7 @@ def test_every_one_of_many_open_envs_is_counted():
 
 
 @pytest.fixture
-def timeouts(monkeypatch):
+def timeouts():
     """The TimeoutErrors that SIGALRM has raised. Python drops one that lands in a callback of the collector."""
     raised = []
 
@@ -91,7 +91,6 @@ def timeouts(monkeypatch):
         raised.append(TimeoutError)
         raise TimeoutError
 
-    monkeypatch.delenv("RLPROF_STRICT")
     earlier = signal.signal(signal.SIGALRM, time_out)
     gc.disable()
     yield raised
