@@ -151,4 +151,4 @@ def _scratch_for(path: Path) -> Iterator[Path]:
         yield scratch
     finally:
         with ignoring(OSError):
-            scratch.unlink()
+            scratch.unlink(missing_ok=True)

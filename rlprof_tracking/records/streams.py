@@ -12,7 +12,7 @@ _WAIT_MS = 1000
 
 
 def write_safely(stream: TextIO | None, text: str) -> None:
-    """Never raises, and leaves nothing behind that would make the interpreter's own last flush fail."""
+    """A stream that fails raises nothing, and keeps nothing that would make the interpreter's own last flush fail."""
     with ignoring(Exception):
         if stream is None or not _has_reader(stream):
             return
